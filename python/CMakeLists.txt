@@ -17,7 +17,7 @@ endif()
 set(package ${PROJECT_BINARY_DIR}/python/steppe)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS native/module.cpp native/session.cpp native/tensor.cpp)
-target_sources(_native PRIVATE native/model_tools.cpp native/reports.cpp)
+target_sources(_native PRIVATE native/dlpack.cpp native/model_tools.cpp native/reports.cpp)
 compile_in_batches(_native)
 # nanobind's sources are made to compile as one.
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ${STEPPE_BATCHES} UNITY_BUILD_BATCH_SIZE 0)

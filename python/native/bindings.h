@@ -16,6 +16,7 @@ namespace nb = nanobind;
 
 void bind_reports(nb::module_& module);
 void bind_tensor(nb::module_& module);
+void bind_dlpack(nb::module_& module);
 void bind_session(nb::module_& module);
 void bind_model_tools(nb::module_& module);
 

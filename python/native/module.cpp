@@ -78,6 +78,7 @@ NB_MODULE(_native, module) {
   module.def("quote", [](nb::handle text) { return steppe::quote(from_python(text)); });
   bind_reports(module);
   bind_tensor(module);
+  bind_dlpack(module);
   bind_session(module);
   bind_model_tools(module);
 }

@@ -177,11 +177,12 @@ Session load_session(const Model& model, std::optional<Device> device, std::stri
 }
 
 std::vector<Tensor> run_session(const Session& session, const nb::list& output_names, const nb::dict& feed,
-                                nb::handle options) {
+                                nb::handle options, bool on_device) {
   const InterruptCheck check = interruptible(options);
   const std::vector<NamedTensor> inputs = feed_from_python(feed);
   std::vector<OutputRequest> requests;
-  for (const nb::handle name : output_names) requests.push_back({from_python(name), Device::cpu(), std::nullopt});
+  const Device device = on_device ? session.device() : Device::cpu();
+  for (const nb::handle name : output_names) requests.push_back({from_python(name), device, std::nullopt});
   const nb::gil_scoped_release unlocked;
   return requests.empty() ? session.run(inputs) : session.run(inputs, requests);
 }
@@ -240,7 +241,8 @@ void bind_session(nb::module_& module) {
       .def_prop_ro("device_reason", [](const Session& session) { return to_python(session.device_reason()); })
       .def_prop_ro("precision", [](const Session& session) { return name_of(session.precision()); })
       .def("stats", describe_stats)
-      .def("run", run_session, nb::arg("output_names"), nb::arg("feed"), nb::arg("options").none());
+      .def("run", run_session, nb::arg("output_names"), nb::arg("feed"), nb::arg("options").none(),
+           nb::arg("on_device"));
 
   nb::class_<Binding>(module, "Binding")
       .def(nb::init<>())

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any, Protocol, Union, cast
 
 import numpy as np
 import numpy.typing as npt
 
-from . import _dtypes, _native, errors
+from . import _dlpack, _dtypes, _native, errors
 
 Array = npt.NDArray[Any]
+
+
+class SupportsDLPack(Protocol):
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+
+TensorLike = Union[npt.ArrayLike, SupportsDLPack]
 
 
 def _subject(name: str | None) -> str:
@@ -39,7 +46,12 @@ def _from_python(value: object, name: str | None, declared: str | None) -> Array
 
 def to_tensor(value: object, name: str | None = None, declared: str | None = None) -> _native.Tensor:
     """`name` and `declared` are the name and the element type of the input that the value feeds, if it feeds one."""
-    array = value if isinstance(value, np.ndarray) else _from_python(value, name, declared)
+    if isinstance(value, np.ndarray):
+        array = value
+    elif _dlpack.is_preferred(value):
+        return _dlpack.to_tensor(value, name)
+    else:
+        array = _from_python(value, name, declared)
     dtype = _dtypes.name_of(array.dtype)
     if dtype is None:
         found = f"a {type(value).__name__} of" if array is not value and array.ndim == 0 else "an array of"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy.typing as npt
 
-from . import _arrays, _dtypes, _native, errors
+from . import _arrays, _dlpack, _dtypes, _native, errors
 from ._providers import parse_device
 from ._value import OrtValue
 
@@ -43,14 +43,18 @@ class IOBinding:
     def __init__(self, session: InferenceSession) -> None:
         self._input_types = session._input_types
         self._output_names = session._output_names
+        self._device = session._session.device
         self._prepared = _native.Binding()
+        # Other libraries' GPU tensors, whose streams each run follows.
+        self._input_producers: dict[str, object] = {}
+        self._output_producers: dict[str, object] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: npt.ArrayLike) -> None:
         """A contiguous array is not copied: each run reads what it holds then."""
         self._bind_input(name, _arrays.to_tensor(arr_on_cpu, name, self._input_types.get(name)))
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        self._bind_input(name, _tensor_of(ortvalue))
+        self._bind_input(name, _tensor_of(ortvalue), ortvalue._producer)
 
     def bind_input(
         self,
@@ -81,7 +85,8 @@ class IOBinding:
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         tensor = _tensor_of(ortvalue)
-        self._bind_output(name, tensor.device, tensor)
+        ortvalue._require_writable()
+        self._bind_output(name, tensor.device, tensor, ortvalue._producer)
 
     def get_outputs(self) -> list[OrtValue]:
         """The last run's outputs, in the order in which they were bound."""
@@ -92,20 +97,34 @@ class IOBinding:
 
     def clear_binding_inputs(self) -> None:
         self._prepared.clear_inputs()
+        self._input_producers.clear()
 
     def clear_binding_outputs(self) -> None:
         self._prepared.clear_outputs()
+        self._output_producers.clear()
 
     def synchronize_inputs(self) -> None:
-        """Has nothing to wait for: Steppe's own copies are complete when they return."""
+        """Waits for every stream of the session's GPU, as one must for addresses that a side stream is writing."""
+        _native.synchronize(self._device)
 
     def synchronize_outputs(self) -> None:
         """Has nothing to wait for: a run is complete when it returns."""
 
-    def _bind_input(self, name: str, tensor: _native.Tensor) -> None:
+    def _run(self, session: _native.Session, run_options: object) -> None:
+        for producers in (self._input_producers, self._output_producers):
+            for producer in producers.values():
+                if producer is not None:
+                    _dlpack.follow(producer)
+        self._prepared.run(session, run_options)
+
+    def _bind_input(self, name: str, tensor: _native.Tensor, producer: object = None) -> None:
         _require_known("input", name, self._input_types)
         self._prepared.bind_input(name, tensor)
+        self._input_producers[name] = producer
 
-    def _bind_output(self, name: str, device: _native.Device, into: _native.Tensor | None) -> None:
+    def _bind_output(
+        self, name: str, device: _native.Device, into: _native.Tensor | None, producer: object = None
+    ) -> None:
         _require_known("output", name, self._output_names)
         self._prepared.bind_output(name, device, into)
+        self._output_producers[name] = producer

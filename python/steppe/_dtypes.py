@@ -47,6 +47,10 @@ def numpy_type(name: str) -> np.dtype[Any]:
     return dtype
 
 
+def size_of(name: str) -> int:
+    return 2 if name == "bfloat16" else np.dtype(name).itemsize
+
+
 def onnx_type(name: str | None) -> str:
     """The type as ONNX spells it, such as "tensor(float)"."""
     return f"tensor({_ONNX_SPELLINGS.get(name, name)})" if name else "undefined"

@@ -138,7 +138,8 @@ def choose(providers: Providers | None, provider_options: Sequence[Options] | No
                 warnings.warn(f"Steppe has no provider {skipped!r}; using {name}", stacklevel=5)
             if any(str(options.get(key, 0)) not in ("0", "False") for key in _STREAM_OPTIONS):
                 raise errors.NotImplemented(
-                    "Steppe cannot run on user_compute_stream. Remove it, and synchronise that stream before each run"
+                    "Steppe cannot run on user_compute_stream. Remove it, and either pass the tensors themselves, "
+                    "whose current stream a run follows, or synchronise that stream before each run"
                 )
             return _read_options(name, options)
     if pairs:

@@ -6,8 +6,6 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 
-import numpy.typing as npt
-
 from . import _arrays, _native, _options, _providers, errors
 from ._binding import IOBinding
 from ._compatibility import SessionCompatibility
@@ -58,24 +56,26 @@ class InferenceSession(SessionCompatibility):
     def run(
         self,
         output_names: Sequence[str] | None,
-        input_feed: Mapping[str, npt.ArrayLike | OrtValue],
+        input_feed: Mapping[str, _arrays.TensorLike],
         run_options: RunOptions | None = None,
     ) -> list[_arrays.Array]:
-        """Returns the named outputs, or all of them for None, as new arrays. Releases the GIL meanwhile."""
-        if run_options is not None:
-            _require_not_terminated(run_options)
-        if isinstance(output_names, str):
-            raise errors.InvalidArgument(f"output_names is the str {output_names!r}, but must be a list of names")
-        if not hasattr(input_feed, "items"):
-            raise errors.InvalidArgument(
-                f"input_feed has type {type(input_feed).__name__}, but must be a dict from input names to arrays"
-            )
-        types = self._input_types
-        feed = {
-            name: value._tensor if isinstance(value, OrtValue) else _arrays.to_tensor(value, name, types.get(name))
-            for name, value in input_feed.items()
-        }
-        return [_arrays.to_array(tensor) for tensor in self._session.run(list(output_names or ()), feed, run_options)]
+        """Returns the named outputs, or all of them for None, as new arrays. Releases the GIL meanwhile.
+
+        An input is an array, an `OrtValue`, or any tensor with DLPack, in host memory or on the session's GPU.
+        """
+        return [_arrays.to_array(tensor) for tensor in self._run_tensors(output_names, input_feed, run_options, False)]
+
+    def run_on_device(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, _arrays.TensorLike],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """As `run`, but the outputs stay on the session's device, for `torch.from_dlpack` or another run."""
+        return [
+            OrtValue(tensor)
+            for tensor in self._run_tensors(output_names or self._output_names, input_feed, run_options, True)
+        ]
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
@@ -84,7 +84,7 @@ class InferenceSession(SessionCompatibility):
         """Runs on the bound inputs and waits for the bound outputs. Releases the GIL meanwhile."""
         if run_options is not None:
             _require_not_terminated(run_options)
-        iobinding._prepared.run(self._session, run_options)
+        iobinding._run(self._session, run_options)
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that a run must feed."""
@@ -138,6 +138,28 @@ class InferenceSession(SessionCompatibility):
     def stats(self) -> dict[str, int]:
         """Counts of plans, compilations, runs and bytes since the session was made."""
         return self._session.stats()
+
+    def _run_tensors(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, _arrays.TensorLike],
+        run_options: RunOptions | None,
+        on_device: bool,
+    ) -> list[_native.Tensor]:
+        if run_options is not None:
+            _require_not_terminated(run_options)
+        if isinstance(output_names, str):
+            raise errors.InvalidArgument(f"output_names is the str {output_names!r}, but must be a list of names")
+        if not hasattr(input_feed, "items"):
+            raise errors.InvalidArgument(
+                f"input_feed has type {type(input_feed).__name__}, but must be a dict from input names to arrays"
+            )
+        types = self._input_types
+        feed = {
+            name: value._ready() if isinstance(value, OrtValue) else _arrays.to_tensor(value, name, types.get(name))
+            for name, value in input_feed.items()
+        }
+        return self._session.run(list(output_names or ()), feed, run_options, on_device)
 
     def _open(
         self, providers: _providers.Providers | None, provider_options: Sequence[_providers.Options] | None

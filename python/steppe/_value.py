@@ -4,19 +4,39 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from . import _arrays, _dtypes, _native
+from . import _arrays, _dlpack, _dtypes, _native, errors
 from ._providers import parse_device
 
 
 class OrtValue:
-    """A dense tensor on one device. Make one with `ortvalue_from_numpy` or `ortvalue_from_shape_and_type`."""
+    """A dense tensor on one device. Make one with `from_dlpack` or one of the `ortvalue_from_` methods."""
 
     def __init__(self, tensor: _native.Tensor) -> None:
         self._tensor = tensor
+        self._is_writable = True
+        self._producer: object = None  # Another library's GPU tensor, whose memory this is.
+
+    @classmethod
+    def from_dlpack(cls, data: object, /) -> OrtValue:
+        """Shares the memory of a contiguous tensor of PyTorch, CuPy, NumPy or the like, or of a DLPack capsule.
+
+        Each use of the value follows the work that the tensor's library has queued on its current stream.
+        """
+        tensor, is_writable, layout = _dlpack.borrow(data)
+        if layout is not None:
+            raise errors.InvalidArgument(
+                f"the tensor has shape {layout[1]} and strides of {layout[3]} bytes, but must be contiguous and "
+                "aligned to be shared. Copy it, or pass it straight to run, which takes any strides"
+            )
+        value = cls(tensor)
+        value._is_writable = is_writable
+        value._producer = data if _dlpack.is_on_gpu(data) else None
+        return value
 
     @classmethod
     def ortvalue_from_numpy(cls, numpy_obj: npt.ArrayLike, device_type: str = "cpu", device_id: int = 0) -> OrtValue:
@@ -36,12 +56,53 @@ class OrtValue:
 
     def numpy(self) -> _arrays.Array:
         """The elements: a view of host memory, or a copy of GPU memory."""
-        tensor = self._tensor
-        return _arrays.to_array(tensor.copy_to(_native.Device.cpu()) if tensor.device.is_cuda else tensor)
+        if self._tensor.device.is_cuda:
+            return _arrays.to_array(self._ready().copy_to(_native.Device.cpu()))
+        array = _arrays.to_array(self._tensor)
+        array.flags.writeable = self._is_writable
+        return array
 
-    def update_inplace(self, np_arr: npt.ArrayLike) -> None:
-        """Overwrites the elements with others of the same type and shape. The address stays."""
-        _arrays.to_tensor(np_arr, declared=self._tensor.dtype).copy_into(self._tensor)
+    def update_inplace(self, np_arr: _arrays.TensorLike) -> None:
+        """Overwrites the elements with others of the same type and shape, from any device. The address stays."""
+        self._require_writable()
+        source = (
+            np_arr._ready() if isinstance(np_arr, OrtValue) else _arrays.to_tensor(np_arr, None, self._tensor.dtype)
+        )
+        source.copy_into(self._ready())
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> _arrays.Array:
+        if copy is False and self._tensor.device.is_cuda:
+            raise errors.InvalidArgument(f"the value is on {self._tensor.device}, so NumPy needs a copy")
+        array = self.numpy()
+        return np.asarray(array, dtype) if copy is None else np.array(array, dtype, copy=copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        device = self._tensor.device
+        return _dlpack.CUDA if device.is_cuda else _dlpack.CPU, device.index
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Lends the memory. A run is complete when it returns, so its outputs are ready on any `stream`."""
+        tensor, is_writable = self._tensor, self._is_writable
+        moves = dl_device is not None and tuple(dl_device) != self.__dlpack_device__()
+        if moves and (copy is False or tuple(dl_device or ()) != (_dlpack.CPU, 0)):
+            raise BufferError(f"the value is on {tensor.device}, and can be lent only there, or copied to the CPU")
+        if moves or copy:
+            tensor, is_writable = self._ready().copy_to(_native.Device.cpu() if moves else tensor.device), True
+        elif self._producer is not None:
+            # The memory is another library's, which knows what is still to be written to it.
+            return _dlpack.capsule(self._producer, stream, max_version)
+        if not is_writable and (max_version is None or max_version[0] < 1):
+            raise BufferError("the value is read-only, which DLPack can say only from version 1.0")
+        # Steppe reuses the memory as soon as it is given back, and follows only the default stream by itself.
+        waits = tensor.device.is_cuda and stream not in (None, 0, _dlpack.DEFAULT_STREAM, _dlpack.NO_ORDERING)
+        return _native.lend(tensor, is_writable, waits).__dlpack__(max_version=max_version)
 
     def shape(self) -> list[int]:
         return self._tensor.shape
@@ -55,7 +116,7 @@ class OrtValue:
         return _dtypes.onnx_number(self._tensor.dtype)
 
     def tensor_size_in_bytes(self) -> int:
-        return math.prod(self._tensor.shape) * _dtypes.numpy_type(self._tensor.dtype).itemsize
+        return math.prod(self._tensor.shape) * _dtypes.size_of(self._tensor.dtype)
 
     def data_ptr(self) -> int:
         return self._tensor.address
@@ -78,3 +139,15 @@ class OrtValue:
 
     def __repr__(self) -> str:
         return f"OrtValue({self._tensor.dtype}{self._tensor.shape} on {self._tensor.device})"
+
+    def _ready(self) -> _native.Tensor:
+        """The tensor, for work that Steppe is about to queue."""
+        if self._producer is not None:
+            _dlpack.follow(self._producer)
+        return self._tensor
+
+    def _require_writable(self) -> None:
+        if not self._is_writable:
+            raise errors.InvalidArgument(
+                "the value shares a read-only tensor's memory, so nothing may be written to it"
+            )

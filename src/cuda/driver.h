@@ -19,6 +19,7 @@
   X(cuDevicePrimaryCtxRetain)       \
   X(cuCtxGetCurrent)                \
   X(cuCtxSetCurrent)                \
+  X(cuCtxSynchronize)               \
   X(cuMemAlloc)                     \
   X(cuMemFree)                      \
   X(cuMemHostAlloc)                 \

@@ -4,6 +4,7 @@
 #include "cuda/backend.h"
 #include "cuda/pool.h"
 #include "cuda/stream.h"
+#include "steppe/synchronize.h"
 
 namespace steppe::cuda {
 namespace {
@@ -46,3 +47,9 @@ void copy(const Tensor& from, const Tensor& to) {
 }
 
 }  // namespace steppe::cuda
+
+void steppe::synchronize(Device device) {
+  if (!device.is_cuda()) return;
+  const cuda::UsingGpu scope(cuda::open_gpu(device.index));
+  cuda::check(cuda::driver().cuCtxSynchronize(), "finish its work");
+}

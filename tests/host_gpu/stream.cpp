@@ -120,6 +120,13 @@ CUresult cuStreamSynchronize(CUstream handle) {
   });
 }
 
+CUresult cuCtxSynchronize() {
+  return call([] {
+    current_device();
+    finish_all_streams();
+  });
+}
+
 CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
   return call([&] {
     current_device();

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "steppe/tensor.h"
+
+namespace steppe {
+
+/// Waits for all the work that this process has queued on the GPU, on any stream. For the CPU it does nothing.
+///
+/// A run follows the default stream by itself. This is for memory that some other stream may still be using.
+STEPPE_API void synchronize(Device device);
+
+}  // namespace steppe

@@ -1,0 +1,98 @@
+"""Other libraries' tensors, through DLPack.
+
+All of Steppe's streams follow CUDA's default stream. So that is the stream that a producer is asked to order after its
+own, which it does on the GPU, with no wait for the host.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, cast
+
+import numpy as np
+
+from . import _dtypes, _native, errors
+
+# DLPack's numbers for devices and streams.
+CPU, CUDA, _CUDA_MANAGED = 1, 2, 13
+DEFAULT_STREAM, NO_ORDERING = 1, -1
+_VERSION = (1, 0)
+# Where elements lie in a run of bytes: their type and shape, the first one's offset, and the strides.
+_Layout = tuple[str, list[int], int, list[int]]
+
+
+def _is_pytorch(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_on_gpu(value: Any) -> bool:
+    if _is_pytorch(value):
+        return bool(value.is_cuda)
+    try:
+        return value.__dlpack_device__()[0] in (CUDA, _CUDA_MANAGED)
+    except (AttributeError, BufferError, TypeError):
+        return False
+
+
+def is_preferred(value: object) -> bool:
+    """NumPy reads the rest, since some host arrays have types that their own DLPack refuses."""
+    return hasattr(value, "__dlpack__") and (not hasattr(value, "__array__") or _is_pytorch(value) or is_on_gpu(value))
+
+
+def _pytorch_is_on_default_stream(value: Any) -> bool:
+    """PyTorch's own way to find this out, inside `__dlpack__`, costs more than all the rest of a call."""
+    current_stream = getattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", None)
+    return current_stream is not None and current_stream(value.get_device()) == 0
+
+
+def capsule(value: Any, stream: int | None, max_version: tuple[int, int] | None = _VERSION) -> object:
+    if getattr(value, "requires_grad", False):
+        value = value.detach()
+    try:
+        return value.__dlpack__(stream=stream, max_version=max_version)
+    except TypeError:  # It is older than DLPack 1.0.
+        return value.__dlpack__(stream=stream)
+
+
+def _stream_to_ask_for(value: object) -> int | None:
+    if not is_on_gpu(value):
+        return None
+    return NO_ORDERING if _is_pytorch(value) and _pytorch_is_on_default_stream(value) else DEFAULT_STREAM
+
+
+def follow(producer: object) -> None:
+    """Puts Steppe's next work after what the library of this GPU tensor has queued on its current stream."""
+    if _stream_to_ask_for(producer) == DEFAULT_STREAM:
+        capsule(producer, DEFAULT_STREAM)
+
+
+def borrow(value: object, name: str | None = None) -> tuple[_native.Tensor, bool, _Layout | None]:
+    """The memory of a tensor or a capsule, whether it may be written, and its layout unless that is dense.
+
+    `name` is that of the input which the value feeds, if it feeds one.
+    """
+    try:
+        return _native.take_capsule(
+            capsule(value, _stream_to_ask_for(value)) if hasattr(value, "__dlpack__") else value
+        )
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        subject = "the value" if name is None else f"input {_native.quote(name)}"
+        raise errors.InvalidArgument(
+            f"{subject}, of type {type(value).__name__}, cannot be read through DLPack: {error}"
+        ) from error
+
+
+def to_tensor(value: Any, name: str | None) -> _native.Tensor:
+    """The value's own memory if that is dense and row-major, and otherwise a copy."""
+    if _is_pytorch(value) and value.layout is sys.modules["torch"].strided:
+        # A negated view says so in a flag that DLPack lacks.
+        value = value.resolve_neg().contiguous()
+    tensor, _, layout = borrow(value, name)
+    if layout is not None and tensor.device.is_cuda and type(value).__module__.partition(".")[0] == "cupy":
+        tensor, _, layout = borrow(value.copy(order="C"), name)
+    if layout is None:
+        return tensor
+    dtype, shape, offset, strides = layout
+    memory = cast("memoryview", tensor.copy_to(_native.Device.cpu()) if tensor.device.is_cuda else tensor)
+    elements = np.ndarray(shape, f"u{_dtypes.size_of(dtype)}", memory, offset, strides)
+    return _native.Tensor.borrow_array(np.array(elements, order="C"), dtype)
