@@ -5,6 +5,8 @@
 #include <array>
 #include <atomic>
 
+#include "plan/index_range.h"
+
 namespace steppe::cuda {
 
 Launcher::Launcher(const LoadedPlan& loaded, Frame& frame, Stream& stream)
@@ -45,6 +47,7 @@ void Launcher::end_branch() {
 }
 
 void Launcher::launch(const step::Launch& step) {
+  require_narrow(loaded_.kernels[step.kernel].index_ranges, frame_.values);
   owes_wait_ = owes_wait_ || !step.independent;
   call_.kernel = step.kernel;
   // Kernels fetch weights before they wait, so none that is still making weights may be overlapped.

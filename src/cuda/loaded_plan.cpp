@@ -6,6 +6,7 @@
 
 #include "base/fail.h"
 #include "base/switches.h"
+#include "plan/index_range.h"
 
 namespace steppe::cuda {
 namespace {
@@ -48,6 +49,7 @@ void LoadedPlan::load_kernels(int device, const std::filesystem::path& cache_dir
     LoadedKernel& kernel = kernels.emplace_back();
     kernel.routine = std::move(routines[i]);
     for (const KernelSource& source : kernel.routine->sources) kernel.variants.push_back(functions.at(source.text));
+    kernel.index_ranges = plan.shapes.add_all(doubtful_index_ranges(plan, plan.kernels[i]));
     kernel.failure_base = next_failure;
     for (const Failure& failure : kernel.routine->signature.failures) {
       kernel.failure_extents.push_back(plan.shapes.add(failure.extent));

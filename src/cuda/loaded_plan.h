@@ -29,6 +29,8 @@ class LoadedPlan {
     std::vector<CUfunction> variants;
     std::uint32_t failure_base = 0;
     std::vector<Slot> failure_extents;
+    /// See `doubtful_index_ranges`.
+    std::vector<Slot> index_ranges;
     /// The buffer of the next packed weight that a run reads, or -1.
     int next_weights = -1;
     std::vector<Slot> root_shape;  ///< Only for a trace.

@@ -5,12 +5,11 @@
 
 #include "base/dtype.h"
 #include "base/fail.h"
+#include "plan/index_range.h"
 
 namespace steppe {
 namespace {
 
-/// A kernel's last block may count past the end of a tensor, so this stops short of 2^31.
-constexpr std::int64_t kMaxNarrowElements = (std::int64_t{1} << 31) - (1 << 24);
 /// More than any machine holds, and little enough that sums of sizes cannot wrap.
 constexpr std::int64_t kMaxBufferBytes = std::int64_t{1} << 46;
 /// The most that a loop sets aside for iterations to come.

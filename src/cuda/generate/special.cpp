@@ -7,9 +7,11 @@
 #include <algorithm>
 #include <bit>
 
+#include "base/fail.h"
 #include "cuda/generate/generated_routine.h"
 #include "cuda/generate/printer.h"
 #include "cuda/generate/stage.h"
+#include "ir/builder.h"
 
 namespace steppe::cuda {
 namespace {
@@ -106,6 +108,10 @@ class SortRoutine final : public SpecialRoutine {
     const std::int64_t length = bounds[1];
     const std::int64_t k = bounds[2];
     if (k == 0) return 0;
+    if (length > Builder::kMaxExtent) {
+      fail(ErrorKind::kInvalidArgument, "a row of {} elements is to be sorted, but on a GPU it may have at most {}",
+           length, Builder::kMaxExtent);
+    }
     std::int64_t run = kSortRun;
     if (phase == 0)
       return capped(divide_up(rows * static_cast<std::int64_t>(length > run ? divide_up(length, run) * run

@@ -11,8 +11,10 @@ constexpr std::int64_t kFar = std::int64_t{1} << 48;
 
 /// A slice's bound, counted from the front but not yet clamped.
 Expr from_front(const Expr& bound, const Dim& extent) {
-  if (bound.range().low >= Builder::kMaxExtent) return extent;
-  if (bound.range().high <= -Builder::kMaxExtent) return -1;
+  // Exporters write the extremes of an int32 for "the end" too. Other large bounds may lie inside a flattened tensor.
+  const std::int64_t longest = std::clamp(extent.range().high, Builder::kMaxExtent, kFar);
+  if (bound == Builder::kMaxExtent || bound.range().low >= longest) return extent;
+  if (bound == -Builder::kMaxExtent || bound == -Builder::kMaxExtent - 1 || bound.range().high < -longest) return -1;
   const Expr near = bound.has(Origin::kData) && bound.range().low < 0 ? max(min(bound, kFar), -kFar) : bound;
   return select(less(near, 0), near + extent, near);
 }
