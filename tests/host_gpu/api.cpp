@@ -4,8 +4,34 @@
 #include <cstdio>
 #include <mutex>
 
+// ThreadSanitizer's, and null without it.
+// NOLINTBEGIN(readability-identifier-naming)
+extern "C" {
+[[gnu::weak]] void AnnotateIgnoreSyncBegin(const char* file, int line);
+[[gnu::weak]] void AnnotateIgnoreSyncEnd(const char* file, int line);
+[[gnu::weak]] void AnnotateIgnoreWritesBegin(const char* file, int line);
+[[gnu::weak]] void AnnotateIgnoreWritesEnd(const char* file, int line);
+}
+// NOLINTEND(readability-identifier-naming)
+
 namespace steppe::host_gpu {
 namespace {
+
+/// Hides the emulator from ThreadSanitizer. Its one lock would order all the engine's threads, and so hide their races.
+struct Unwatched {
+  Unwatched() {
+    if (AnnotateIgnoreSyncBegin == nullptr) return;
+    AnnotateIgnoreSyncBegin(__FILE__, __LINE__);
+    AnnotateIgnoreWritesBegin(__FILE__, __LINE__);
+  }
+  Unwatched(const Unwatched&) = delete;
+  Unwatched& operator=(const Unwatched&) = delete;
+  ~Unwatched() {
+    if (AnnotateIgnoreSyncBegin == nullptr) return;
+    AnnotateIgnoreWritesEnd(__FILE__, __LINE__);
+    AnnotateIgnoreSyncEnd(__FILE__, __LINE__);
+  }
+};
 
 std::mutex lock;
 /// A context is its device's ordinal plus one.
@@ -57,6 +83,7 @@ int attribute_of(const Chip& chip, CUdevice_attribute attribute) {
 }  // namespace
 
 CUresult call(const std::function<void()>& body) {
+  const Unwatched unwatched;
   const std::lock_guard guard(lock);
   Refusal refusal;
   try {

@@ -1,6 +1,3 @@
-// The fortified longjmp refuses to jump between stacks.
-#undef _FORTIFY_SOURCE
-
 #include "fiber.h"
 
 #include <sys/mman.h>
@@ -19,12 +16,15 @@ Fiber::Fiber(void (*body)()) : body_(body), started_(false) {
   stack_ = static_cast<std::byte*>(start) + guard;
 }
 
-// swapcontext makes a system call each time, so a ucontext serves only for the first entry.
+// swapcontext makes a system call each time, so a ucontext serves only for the first entry. The jumps are the
+// compiler's, since the fortified longjmp and ThreadSanitizer's both refuse to jump between stacks.
 void Fiber::switch_to(Fiber& next) {
-  if (_setjmp(place_) != 0) return;
-  if (next.started_) _longjmp(next.place_, 1);
+  if (__builtin_setjmp(place_.data()) != 0) return;
+  if (next.started_) next.resume();
   next.start();
 }
+
+void Fiber::resume() { __builtin_longjmp(place_.data(), 1); }
 
 void Fiber::start() {
   // Stacks that all began at one offset in a page would fight over a few cache sets.

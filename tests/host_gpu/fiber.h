@@ -1,6 +1,6 @@
 #pragma once
 
-#include <csetjmp>
+#include <array>
 #include <cstddef>
 
 namespace steppe::host_gpu {
@@ -25,11 +25,12 @@ class Fiber {
 
  private:
   void start();
+  [[noreturn, gnu::noinline]] void resume();
 
   void (*body_)() = nullptr;
   std::byte* stack_ = nullptr;
   bool started_ = true;
-  std::jmp_buf place_{};
+  std::array<void*, 5> place_{};
 };
 
 }  // namespace steppe::host_gpu
