@@ -1,7 +1,9 @@
-"""A limit on GPU memory, and processes that fork."""
+"""Faults that a model must outlive: a lack of GPU memory, bad values, and processes that fork."""
 
+import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 
 import steppe
 from steppe import errors
-from support import assert_close, model_from_text, raises
+from support import assert_close, model_from_text, open_session, raises
 
 MIB = 1 << 20
 NEGATE = model_from_text("g (float[N] x) => (float[N] y) { y = Neg(x) }")
@@ -112,3 +114,42 @@ def test_a_forked_child_is_told_to_spawn_and_harms_nothing(device):
     command = [sys.executable, "-c", FORK]
     output = subprocess.check_output(command, input=NEGATE.SerializeToString(), timeout=60).decode()
     assert output.count('multiprocessing.get_context("spawn")') == 3
+
+
+@only_on_the_gpu
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [({"x": np.full((4, 32), 3000, np.float32)}, "overflowed float16"), ({"i": [4]}, "an index is out of range")],
+    ids=["overflow", "index"],
+)
+def test_a_fault_in_a_kernel_leaves_the_model_usable(device, bad, message):
+    text = """g (float[4,32] x, int64[1] i) => (float[1,32] y) {
+        a = MatMul(x, w)  b = Relu(a)  c = MatMul(b, w)  y = Gather(c, i) }"""
+    session = open_session(model_from_text(text, initializers={"w": np.ones((32, 32), np.float32)}), device, "fp16")
+    good = {"x": np.ones((4, 32), np.float32), "i": [3]}
+    deadline = time.monotonic() + 60
+    while session.stats()["graph_runs"] < 2:  # At first sight, while recording, and on replay.
+        assert time.monotonic() < deadline
+        with raises(errors.RuntimeException, message):
+            session.run(None, good | bad)
+        assert_close(session.run(None, good), [np.full((1, 32), 1024, np.float32)])
+
+
+@only_on_the_gpu
+@pytest.mark.large
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="it would starve the tests beside it")
+def test_a_full_gpu_fails_a_run_and_leaves_the_model_usable(device):
+    session = open_session(NEGATE, device)
+    negates(session, 1)
+    ballast, size = [], 1 << 37
+    while size >= 64 * MIB:
+        try:
+            ballast.append(steppe.OrtValue.ortvalue_from_shape_and_type([size], np.uint8, device))
+        except errors.OutOfMemory:
+            size //= 2
+    try:
+        with raises(errors.OutOfMemory, "out of GPU memory"):
+            negates(session, 256)
+    finally:
+        ballast.clear()
+    negates(session, 256)

@@ -179,6 +179,19 @@ def test_external_data_may_lie_beyond_4_gib(tmp_path):
     assert_close(run(save_with_external_weight(tmp_path, location="weights", offset=5 << 30), {}), [WEIGHT])
 
 
+@pytest.mark.large
+def test_the_weights_may_pass_2_gib(device, tmp_path):
+    table = np.memmap(tmp_path / "weights", np.float32, "w+", shape=(2100, 1 << 18))  # Holes, but for two rows.
+    table[0], table[-1] = noise(1 << 18), noise(1 << 18, seed=1)
+    model = model_from_nodes([helper.make_node("Gather", ["w", "i"], ["y"])], {"i": (np.int64, ["N"])}, ["y"])
+    weight = model.graph.initializer.add(name="w", data_type=TensorProto.FLOAT, dims=table.shape)
+    weight.data_location = TensorProto.EXTERNAL
+    weight.external_data.add(key="location", value="weights")
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    rows = i64([2099, 7, 0])
+    assert_close(run(tmp_path / "model.onnx", {"i": rows}, device), [np.array(table[rows])])
+
+
 @pytest.mark.parametrize("location", ["{outside}", "below/../../outside", "up/outside", "weights\0"])
 def test_no_spelling_of_a_path_leaves_the_folder(location, tmp_path):
     folder = tmp_path / "model"

@@ -1,13 +1,15 @@
 """Many threads on one session, and on several."""
 
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from operator_cases import is_emulated, model_of, noise, op
-from support import open_session
+from support import open_session, random_array
 
 THREADS = 8
 SHAPES = [(1 + index % 2, 3, 4 + index % 5, 3 + index) for index in range(12)]
@@ -60,3 +62,50 @@ def test_models_load_run_and_end_side_by_side(device):
     assert expected[0] != expected[1]
     with ThreadPoolExecutor(THREADS) as pool:
         assert list(pool.map(use, range(12))) == expected * 4
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_models_run_beside_pytorch(device):
+    """PyTorch computes, waits for the whole GPU and frees its cache, while models load, build graphs and run."""
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    inputs = [noise(*shape) for shape in SHAPES]
+    expected = [[bits(session, x) for x in inputs] for session in (open_session(network(i), device) for i in range(3))]
+    matrix = torch.from_numpy(random_array((512, 512), np.int8)).cuda().float()
+    square = (matrix.cpu() @ matrix.cpu()).cuda()
+    done = threading.Event()
+
+    def use_torch(stream):
+        turns = 0
+        with torch.cuda.stream(stream):
+            while not done.is_set():
+                assert torch.equal(matrix @ matrix, square)
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+                turns += 1
+        return turns
+
+    def use_steppe(seed):
+        session = open_session(network(seed), device)
+        for _ in range(20):
+            assert [bits(session, x) for x in inputs] == expected[seed]
+            # Nothing waits for PyTorch to fill this input, on the default stream.
+            x = torch.from_numpy(inputs[5]).cuda() * (matrix @ matrix).max().sign()
+            binding = session.io_binding()
+            binding.bind_input("x", "cuda", 0, np.float32, list(x.shape), x.data_ptr())
+            for output in session.get_outputs():
+                binding.bind_output(output.name)
+            session.run_with_iobinding(binding)
+            assert [output.tobytes() for output in binding.copy_outputs_to_cpu()] == expected[seed][5]
+        return session.stats()["graph_runs"]
+
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(THREADS) as pool:
+        neighbours = [pool.submit(use_torch, stream) for stream in (torch.cuda.default_stream(), torch.cuda.Stream())]
+        try:
+            assert all(replays > 0 for replays in pool.map(use_steppe, [0, 1, 2] * 2))
+        finally:
+            done.set()
+        assert all(neighbour.result() > 0 for neighbour in neighbours)
