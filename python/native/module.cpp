@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "bindings.h"
 #include "steppe/device.h"
+#include "steppe/random.h"
 
 namespace steppe::python {
 namespace {
@@ -76,6 +77,7 @@ NB_MODULE(_native, module) {
   module.def("version", steppe::version);
   module.def("gpu_problem", [] { return to_python(gpu_problem()); });
   module.def("quote", [](nb::handle text) { return steppe::quote(from_python(text)); });
+  module.def("set_random_seed", steppe::set_random_seed);
   bind_reports(module);
   bind_tensor(module);
   bind_dlpack(module);

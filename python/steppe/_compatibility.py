@@ -6,7 +6,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Callable
 
-from . import _arrays
+from . import _arrays, _native
 from ._options import RunOptions
 from ._value import OrtValue
 
@@ -28,7 +28,8 @@ def enable_telemetry_events() -> None:
 
 
 def set_seed(seed: int) -> None:
-    """Has no effect: Steppe runs no random operator."""
+    """Seeds the random operators of the sessions that are made from now on."""
+    _native.set_random_seed(seed)
 
 
 def preload_dlls(cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None) -> None:

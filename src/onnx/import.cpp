@@ -6,6 +6,7 @@
 
 #include "onnx/model.h"
 #include "onnx/node_order.h"
+#include "onnx/random_key.h"
 #include "onnx/registry.h"
 
 namespace steppe::onnx {
@@ -104,6 +105,7 @@ class Importer {
       expect(input != optional.end(), "only an optional input replaces a default");
       scope.values[name] = add_input(*input);
     }
+    if (needs_random_key(model_)) add_random_key(builder_);
     return scope;
   }
 

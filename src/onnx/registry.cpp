@@ -13,9 +13,9 @@ const std::map<std::string_view, Operator>& registry() {
           control_operators,      convolution_operators,   detection_operators,     einsum_operators,
           generator_operators,    indexing_operators,      loss_operators,          matrix_operators,
           ngram_operators,        normalization_operators, packed_weight_operators, pooling_operators,
-          quantization_operators, recurrent_operators,     reduction_operators,     resize_operators,
-          sampling_operators,     scan_operators,          selection_operators,     shape_operators,
-          signal_operators,       slicing_operators}) {
+          quantization_operators, random_operators,        recurrent_operators,     reduction_operators,
+          resize_operators,       sampling_operators,      scan_operators,          selection_operators,
+          shape_operators,        signal_operators,        slicing_operators}) {
       for (const Operator& entry : family()) expect(all.emplace(entry.name, entry).second, "operators' names differ");
     }
     return all;

@@ -52,6 +52,7 @@ Operators normalization_operators();
 Operators packed_weight_operators();
 Operators pooling_operators();
 Operators quantization_operators();
+Operators random_operators();
 Operators recurrent_operators();
 Operators reduction_operators();
 Operators resize_operators();

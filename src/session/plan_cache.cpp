@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "onnx/model.h"
+#include "onnx/random_key.h"
 #include "plan/walk.h"
 
 namespace steppe {
@@ -39,6 +40,7 @@ bool PlanCache::Request::extends(const Request& other) const {
 PlanCache::PlanCache(const onnx::Model& model, const Target& target, Loader load)
     : model_(model), target_(target), load_(std::move(load)) {
   onnx::require_supported(model);
+  if (onnx::needs_random_key(model)) random_keys_.emplace();
   const auto has_rank = [](const ValueInfo& input) { return input.shape.has_value(); };
   if (std::ranges::all_of(model.info.inputs, has_rank)) insert(make({}));
 }
@@ -59,8 +61,9 @@ auto PlanCache::with_all_memory(const Work& work) {
   }
 }
 
-std::vector<Tensor> PlanCache::run(onnx::Assumptions assumptions, const std::vector<Tensor>& inputs,
+std::vector<Tensor> PlanCache::run(onnx::Assumptions assumptions, std::vector<Tensor> inputs,
                                    const std::vector<Destination>& outputs) {
+  if (random_keys_) inputs.push_back(random_keys_->next());
   Request request{std::move(assumptions)};
   for (int relapses = 0; relapses <= kMostRelapses;) {
     const std::shared_ptr<const Entry> entry = find_or_make(request);

@@ -4,10 +4,12 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "onnx/import.h"
 #include "plan/executable.h"
+#include "session/random_keys.h"
 #include "session/specialisation.h"
 
 namespace steppe {
@@ -21,7 +23,7 @@ class PlanCache {
   PlanCache(const onnx::Model& model, const Target& target, Loader load);
 
   /// Runs the plan that serves `inputs`, making it first if need be. Safe to call from several threads at once.
-  std::vector<Tensor> run(onnx::Assumptions assumptions, const std::vector<Tensor>& inputs,
+  std::vector<Tensor> run(onnx::Assumptions assumptions, std::vector<Tensor> inputs,
                           const std::vector<Destination>& outputs);
   SessionStats stats() const;
 
@@ -51,6 +53,7 @@ class PlanCache {
   const onnx::Model& model_;
   Target target_;
   Loader load_;
+  std::optional<RandomKeys> random_keys_;
 
   /// Held while a plan is made, so that two threads do not make the same one. Runs go on meanwhile.
   std::mutex making_;

@@ -93,7 +93,7 @@ SessionStats Session::stats() const { return state_->plans.stats(); }
 std::vector<Tensor> Session::run(const std::vector<NamedTensor>& inputs) const {
   if (device().is_cuda()) cuda::require_not_forked();
   Feed feed = state_->interface.arrange(inputs);
-  return state_->plans.run(std::move(feed.assumptions), feed.tensors, state_->interface.all_to_host());
+  return state_->plans.run(std::move(feed.assumptions), std::move(feed.tensors), state_->interface.all_to_host());
 }
 
 std::vector<Tensor> Session::run(const std::vector<NamedTensor>& inputs,
@@ -101,7 +101,8 @@ std::vector<Tensor> Session::run(const std::vector<NamedTensor>& inputs,
   if (device().is_cuda()) cuda::require_not_forked();
   Feed feed = state_->interface.arrange(inputs);
   const Routes routes = state_->interface.route(outputs, feed);
-  return deliver(outputs, routes, state_->plans.run(std::move(feed.assumptions), feed.tensors, routes.destinations));
+  return deliver(outputs, routes,
+                 state_->plans.run(std::move(feed.assumptions), std::move(feed.tensors), routes.destinations));
 }
 
 }  // namespace steppe
