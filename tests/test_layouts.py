@@ -6,6 +6,7 @@ The builder keeps every tensor in its own stored order and composes views; no ha
 import os
 import random
 
+import numpy as np
 import pytest
 
 from operator_cases import Table, f32, i64, is_emulated, noise, op
@@ -100,3 +101,11 @@ def test_a_random_chain_matches_onnx_runtime(device, group):
     for seed in range(group, EMULATED_CHAINS if is_emulated(device) else CHAINS, 6):
         sizes = [{"N": 2, "H": 3, "W": 5}, {"N": 1, "H": 4, "W": 1}]
         Table({"x": "N 4 H W"}, Chain(seed).calls(), sizes, atol=1e-4).check(device)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int64])
+def test_a_large_transpose_is_right_at_the_edges_of_its_tiles(device, dtype):
+    calls = [op("Transpose", "x", perm=perm) for perm in ([0, 2, 3, 1], [3, 1, 0, 2], [1, 0, 3, 2])]
+    calls.append(op("Add", calls[0], op("Transpose", op("Abs", "x"), perm=[0, 2, 3, 1])))
+    sizes = [{"C": 40, "H": 18, "W": 36}, {"C": 17, "H": 1, "W": 33}, {"C": 1, "H": 3, "W": 1}]
+    Table({"x": (dtype, "2 C H W")}, calls, sizes).check(device, emulated_cases=1)

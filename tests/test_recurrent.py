@@ -4,6 +4,7 @@ import numpy as np
 import onnx.parser
 import pytest
 
+import steppe
 from operator_cases import Table, i32, model_of, noise, op
 from steppe import errors
 from support import assert_close, onnxruntime_outputs, open_session, raises, run
@@ -75,6 +76,30 @@ TABLES = {
 @pytest.mark.parametrize("name", TABLES)
 def test_operators_match_the_reference(device, name):
     TABLES[name].check(device, emulated_cases=1)
+
+
+# From one block with its whole weight in shared memory, to a cluster with uneven shares that streams some of it.
+@pytest.mark.parametrize(
+    ("name", "width", "direction"),
+    [
+        ("GRU", 6, "reverse"),
+        ("LSTM", 70, "bidirectional"),
+        *(
+            pytest.param(*case, marks=pytest.mark.large)
+            for case in [("GRU", 250, "bidirectional"), ("LSTM", 512, "forward")]
+        ),
+    ],
+)
+def test_a_usual_layer_is_one_kernel(device, name, width, direction):
+    count, gates = 1 + (direction == "bidirectional"), GATES[name] * width
+    weights = [noise(count, gates, 5) / 2, noise(count, gates, width) / width**0.5, noise(count, 2 * gates)]
+    states = ["state", op("Neg", "state")] if name == "LSTM" else ["state"]
+    attributes = {"hidden_size": width, "direction": direction, "linear_before_reset": 1 if name == "GRU" else None}
+    call = op(name, "x", *weights, LENGTHS, *states, outputs=1 + len(states), **attributes)
+    table = Table(INPUTS | {"state": f"{count} N {width}"}, [call], [{"T": 7, "N": 5}, {"T": 1, "N": 18}], atol=1e-4)
+    table.check(device)
+    plan = steppe.explain(model_of([call], table.declared({}), 21)[0].SerializeToString(), target="sm_90")
+    assert [kernel["kind"] for kernel in plan["kernels"]].count("recurrence") == 1
 
 
 @pytest.mark.parametrize("name", GATES)

@@ -1,5 +1,7 @@
 """Sorts, scatters, RoiAlign, and the operators whose results have a count, with what follows them."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -104,6 +106,18 @@ def test_a_long_row_is_sorted_stably(length, k, device):
     x[5] = np.nan
     order = np.argsort(-np.nan_to_num(x, nan=np.inf), kind="stable")[:k]
     assert_close(open_session(model, device).run(None, {"x": x}), [x[order], order])
+
+
+@pytest.mark.parametrize(("axis", "k", "dtype"), [(0, 3, np.float32), (1, 16, np.int64)])
+def test_both_top_k_kernels_agree_on_ties(device, axis, k, dtype, monkeypatch):
+    model, _ = model_of([op("TopK", "x", i64([k]), outputs=2, axis=axis)], {"x": (dtype, ["N", "L"])}, 21)
+    monkeypatch.setenv("STEPPE_TILE", "0")
+    session = open_session(model, device)
+    for variant, shape in itertools.product("01", [(3, 16), (37, 150)]):
+        monkeypatch.setenv("STEPPE_TILE", variant)
+        x = np.round(random_array(shape) * 3).astype(dtype)
+        order = np.argsort(-x, axis, kind="stable").take(range(k), axis)
+        assert_close(session.run(None, {"x": x}), [np.take_along_axis(x, order, axis), order])
 
 
 FOUND = op("Squeeze", op("NonZero", op("Greater", "keep", f32(0))), i64([0]))

@@ -1,7 +1,8 @@
-// Sorting, compaction, non-maximum suppression and RoiAlign, on dense operands.
+// Sorting, compaction, non-maximum suppression, RoiAlign and recurrences, on dense operands.
 #include <algorithm>
 #include <numeric>
 
+#include "cpu/recurrence.h"
 #include "cpu/routine.h"
 #include "ir/box_math.h"
 
@@ -73,6 +74,7 @@ class SpecialRoutine final : public Routine {
     const Extents x = frame.values.all(extents_);
     if (head_->is<prim::Sort>()) sort(state, x);
     if (head_->is<prim::RoiAlign>()) align(state, x);
+    if (head_->is<prim::Recurrence>()) recur(state, x);
     if (head_->is<prim::Compact>()) frame.values.set_symbol(head_->defined_count(), compact(frame, x[0]));
     if (head_->is<prim::Suppress>()) frame.values.set_symbol(head_->defined_count(), suppress(frame, x));
   }
@@ -148,6 +150,15 @@ class SpecialRoutine final : public Routine {
       align_bin(features + images[region] * x[1] * x[2] * x[3], x, samples(1, bin / y[2] % y[1], 1),
                 samples(0, bin % y[2], 2), how.takes_max, result<float>(state.frame) + bin * x[3]);
     }
+  }
+
+  void recur(const RunState& state, const Extents& x) const {
+    Frame& frame = state.frame;
+    const Value weight = head_->inputs[1];
+    run_recurrence({*head_->as<prim::Recurrence>(), x[0], x[1], weight.dim(0).offset(), weight.dim(1).offset(),
+                    operand<float>(frame, 0), operand<float>(frame, 1), operand<float>(frame, 2),
+                    operand<float>(frame, 3), operand<std::int64_t>(frame, 4), result<float>(frame)},
+                   state.threads);
   }
 
   Value head_;

@@ -17,7 +17,7 @@ constexpr std::size_t kMaxUnrolledNodes = 2000;
 /// Whether running it needlessly costs little and cannot fail.
 bool is_harmless(const Node& node) {
   if (const auto* gather = node.as<prim::Gather>()) return std::ranges::count(gather->checked, true) == 0;
-  return !node.is_effect() && !node.is<prim::Conv, prim::MatMul, prim::Scatter, prim::RoiAlign>();
+  return !node.is_effect() && !node.is<prim::Conv, prim::MatMul, prim::Scatter, prim::RoiAlign, prim::Recurrence>();
 }
 
 bool are_alike(const Values& a, const Values& b) {

@@ -126,6 +126,16 @@ struct RoiAlign {
   bool takes_max = false;
 };
 
+/// (projected [steps, batch, directions * gates * width], weight [directions, width, width * 4], bias [directions,
+/// width * 4], initial [states, batch, directions * width], int64 lengths [batch]) -> [steps + states, batch,
+/// directions * width]: all steps of an LSTM or GRU (ir/cell_math.h) in float32, and then its last states. The weight
+/// and bias have each unit's gates side by side. Past its length, a sequence keeps its states and gives zeros.
+struct Recurrence {
+  bool is_lstm = false;
+  /// A second direction always runs backwards.
+  bool is_reversed = false;
+};
+
 /// (x). The reduced axes stay, with extent 1.
 struct Reduce {
   MapOp op = MapOp::kAdd;
@@ -234,7 +244,7 @@ using Primitive =
                  prim::Concat, prim::Gather, prim::Reduce, prim::Stored, prim::Conv, prim::PackedConv, prim::MatMul,
                  prim::Attention, prim::Scores, prim::Readback, prim::Check, prim::Guard, prim::Scatter, prim::Sort,
                  prim::Compact, prim::Suppress, prim::RoiAlign, prim::If, prim::Else, prim::EndIf, prim::Yield,
-                 prim::Merge, prim::Loop, prim::Repeat, prim::Carried>;
+                 prim::Merge, prim::Loop, prim::Repeat, prim::Carried, prim::Recurrence>;
 
 struct Node {
   Primitive primitive;

@@ -54,11 +54,11 @@ std::string text(const Expr& expr, int depth) {
 }
 
 std::string primitive_text(const Node& node) {
-  constexpr std::array kNames{"input",  "constant",  "known",    "iota",      "map",    "view",  "reshape",
-                              "pad",    "concat",    "gather",   "reduce",    "stored", "conv",  "packed_conv",
-                              "matmul", "attention", "scores",   "readback",  "check",  "guard", "scatter",
-                              "sort",   "compact",   "suppress", "roi_align", "if",     "else",  "end_if",
-                              "yield",  "merge",     "loop",     "repeat",    "carried"};
+  constexpr std::array kNames{"input",  "constant",  "known",    "iota",      "map",     "view",      "reshape",
+                              "pad",    "concat",    "gather",   "reduce",    "stored",  "conv",      "packed_conv",
+                              "matmul", "attention", "scores",   "readback",  "check",   "guard",     "scatter",
+                              "sort",   "compact",   "suppress", "roi_align", "if",      "else",      "end_if",
+                              "yield",  "merge",     "loop",     "repeat",    "carried", "recurrence"};
   static_assert(kNames.size() == std::variant_size_v<Primitive>);
   if (const auto* map = node.as<prim::Map>()) return std::string(name_of(map->op));
   std::string name = kNames.at(node.primitive.index());

@@ -48,6 +48,7 @@ class Counter {
     if (value->is<prim::Reduce>()) return size(inputs[0]);
     if (value->is<prim::MatMul>()) return 2 * size(value) * extent(inputs[0].dim(-1));
     if (value->is<prim::Conv>()) return 2 * size(value) * size(inputs[1]) / std::max(extent(inputs[1].dim(0)), 1.0);
+    if (value->is<prim::Recurrence>()) return 2 * size(inputs[0]) * extent(inputs[1].dim(1));
     if (value->is<prim::Scores>()) return 2 * size(value) * extent(inputs[0].dim(-1));
     if (value->is<prim::Attention>()) return 2 * size(value) * extent(inputs[2].dim(-2));
     const auto* conv = value->as<prim::PackedConv>();

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <unordered_set>
 
 #include "ir/stored_order.h"
 #include "passes/pack.h"
@@ -18,7 +19,7 @@ class Lowering {
   explicit Lowering(Rewriter& rewriter) : r_(rewriter), b_(rewriter.builder()), on_gpu_(rewriter.target().is_gpu()) {}
 
   Value operator()(Value value) {
-    if (!value->is<prim::Conv, prim::MatMul>()) return {};
+    if (!value->is<prim::Conv, prim::MatMul>()) return follow_planes(value);
     const bool widens = value.dtype() == DType::kBfloat16 || (value.dtype() == DType::kFloat16 && !on_gpu_);
     const DType dtype = widens ? DType::kFloat32 : value.dtype();
     const Value x = b_.cast(r_[value->inputs[0]], dtype);
@@ -26,11 +27,29 @@ class Lowering {
     const auto* conv = value->as<prim::Conv>();
     const Value result =
         conv != nullptr ? convolve(x, weight, *conv, value.shape()) : multiply(x, weight, value.shape(), true);
+    if (result->is<prim::View>() && conv != nullptr) planar_.insert(value);
     return b_.cast(result, value.dtype());
   }
 
  private:
   static bool has_kernel(DType dtype) { return dtype == DType::kFloat32 || dtype == DType::kFloat16; }
+
+  /// The maps and transposes after a convolution that left its channels first keep to that order, and so fuse with it.
+  Value follow_planes(Value value) {
+    if (std::ranges::none_of(value->inputs, [&](Value input) { return planar_.contains(input); })) return {};
+    Values inputs;
+    for (const Value input : value->inputs) inputs.push_back(r_[input]);
+    if (const auto* map = value->as<prim::Map>()) {
+      planar_.insert(value);
+      return map->op == MapOp::kCast ? b_.cast(inputs[0], value.dtype()) : b_.map(map->op, inputs);
+    }
+    const auto* view = value->as<prim::View>();
+    if (view == nullptr || !view->permutes) return {};
+    Axes order;
+    for (const auto& axis : view->axes) order.push_back(axis.source);
+    const bool is_plain = std::ranges::is_permutation(order, axis_range(0, inputs[0].rank()));
+    return is_plain ? b_.transpose(inputs[0], order) : Value();
+  }
 
   Value convolve(Value x, Value weight, const prim::Conv& conv, const Shape& shape) {
     if (!on_gpu_ && has_kernel(x.dtype()) && conv.window.taps.size() <= kMaxCpuSpatialAxes) {
@@ -51,6 +70,16 @@ class Lowering {
     }
     const Value windows = b_.unfold(x, conv.window, b_.scalar(x.dtype(), 0));
     const Shape taps(weight.shape().begin(), weight.shape().end() - 1);
+    if (const auto order = stored_order(x); order && order->back() == rank - 2) {
+      // The channels are first, as in a model's input. Neighbouring threads then take neighbouring pixels.
+      const Value planes = b_.move_axis(windows, rank - 1, 1);
+      Shape filter_shape = joined(Shape(rank, 1), {taps.begin() + 1, taps.end()});
+      filter_shape[1] = taps[0];
+      const Value terms =
+          b_.add(prim::Map{MapOp::kMul}, {planes, r_.reshape(weight, filter_shape)}, x.dtype(), planes.shape());
+      const Value sums = b_.reduce(MapOp::kAdd, terms, axis_range(rank, terms.rank()), /*windowed=*/true);
+      return b_.move_axis(r_.reshape(sums, {planes.shape().begin(), planes.shape().begin() + rank}), 1, rank - 1);
+    }
     Axes outputs_last = axis_range(1, rank - 1);
     outputs_last.push_back(0);
     const Value filters = r_.stored_in_order(r_.reshape(weight, taps), outputs_last);
@@ -107,6 +136,7 @@ class Lowering {
   Rewriter& r_;
   Builder& b_;
   bool on_gpu_;
+  std::unordered_set<Value> planar_;
 };
 
 }  // namespace

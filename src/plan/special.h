@@ -5,7 +5,9 @@
 
 namespace steppe {
 
-inline bool is_special(Value value) { return value->is<prim::Sort, prim::Compact, prim::Suppress, prim::RoiAlign>(); }
+inline bool is_special(Value value) {
+  return value->is<prim::Sort, prim::Compact, prim::Suppress, prim::RoiAlign, prim::Recurrence>();
+}
 
 /// A sort orders runs of this length, and then in each phase merges this many into one.
 constexpr int kSortRun = 1024;

@@ -6,6 +6,7 @@
 #include "cuda/generate/generated_routine.h"
 #include "cuda/generate/printer.h"
 #include "cuda/generate/stage.h"
+#include "cuda/generate/transposition.h"
 #include "ir/stored_order.h"
 #include "plan/fused_code.h"
 
@@ -38,11 +39,13 @@ class ElementRoutine final : public GeneratedRoutine {
     });
     // Setup kernels run once, so the time to compile them counts for more.
     int lanes = kernel.is_setup ? 1 : stores_halves && taps < kMinSharedTaps ? 8 : 4;
-    while (product(kernel.domain()).known_factor() % lanes != 0) lanes /= 2;
+    const auto transposition = kernel.is_setup || taps > 0 ? std::nullopt : find_transposition(plan, kernel);
+    while (!transposition && product(kernel.domain()).known_factor() % lanes != 0) lanes /= 2;
 
     const bool shares_windows = taps >= kMinSharedTaps && !kernel.is_setup && root.rank() >= 3 && root.dim(-2) != 1 &&
                                 root.dim(-1).is_constant() && !checks_indices(kernel) && !is_counted_;
-    std::vector<Program> programs{flat_program(plan, kernel, lanes)};
+    std::vector<Program> programs{transposition ? tiles_program(plan, kernel, *transposition, lanes)
+                                                : flat_program(plan, kernel, lanes)};
     if (shares_windows) programs.push_back(windows_program(plan, kernel));
     const std::string support = is_counted_ ? print_extents(plan, kernel, signature, {flat_threads_}) : "";
     for (std::size_t variant = 0; variant < programs.size(); ++variant) {
@@ -112,6 +115,13 @@ class ElementRoutine final : public GeneratedRoutine {
       points.push_back({unflatten(flat, kernel.domain()), writer.condition(less(flat, size))});
     }
     FusedCode(plan, kernel, writer).store_root(points);
+    return writer.finish();
+  }
+
+  Program tiles_program(const Plan& plan, const Kernel& kernel, const Transposition& transposition, int lanes) {
+    threads_.push_back(want_bound(flat_threads_ = transposition.threads(lanes)));
+    ProgramWriter writer(plan, signature);
+    FusedCode(plan, kernel, writer).store_root(transposition.points(writer, lanes));
     return writer.finish();
   }
 

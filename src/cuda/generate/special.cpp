@@ -1,5 +1,5 @@
-// Sorts, compactions, suppressions and RoiAlign, and the kernel that chooses a graph's branch. Generated code loads
-// their operands, stores their results and computes their extents.
+// Sorts, compactions, suppressions, RoiAlign and recurrences, and the kernel that chooses a graph's branch. Generated
+// code loads their operands, stores their results and computes their extents.
 #include "plan/special.h"
 
 #include <fmt/format.h>
@@ -12,6 +12,7 @@
 #include "cuda/generate/printer.h"
 #include "cuda/generate/stage.h"
 #include "ir/builder.h"
+#include "ir/stored_order.h"
 
 namespace steppe::cuda {
 namespace {
@@ -21,6 +22,13 @@ constexpr int kSelectionSharedBytes = 20 * 1024;
 /// What a block compacts in one step. Up to two steps, one block beats two launches.
 constexpr std::int64_t kCompactStep = 5 * kSelectionBlock;
 constexpr int kRoiBlock = 256;
+/// The largest k that a top-k keeps in registers, and the most elements that a thread reads on a chip with idle
+/// threads.
+constexpr std::int64_t kMostPicked = 16;
+constexpr std::int64_t kShortScan = 64;
+/// A recurrence is spread over more blocks until each has at most this much of the weight, or a cluster is full.
+constexpr std::int64_t kRecurrenceShareBytes = 64 * 1024;
+constexpr int kMostBlocksInCluster = 8;
 
 Stack rows_of(const Shape& shape) { return Stack::of(shape, static_cast<int>(shape.size()) - 1); }
 
@@ -37,6 +45,8 @@ class SpecialRoutine : public GeneratedRoutine {
     launch.grid = {static_cast<unsigned>(blocks), 1, 1};
     launch.block = {block_, 1, 1};
     launch.shared_bytes = shared_bytes_;
+    launch.variant = variant_for(bounds);
+    launch.cluster = cluster_;
     write_arguments(frame, control, launch, problem);
     return true;
   }
@@ -57,6 +67,7 @@ class SpecialRoutine : public GeneratedRoutine {
 
   /// `bounds` are those of the extents.
   virtual std::int64_t blocks_for(const std::vector<std::int64_t>& bounds, int phase) const = 0;
+  virtual int variant_for(const std::vector<std::int64_t>& /*bounds*/) const { return 0; }
   /// At most what fills the chip `times` over.
   std::int64_t capped(std::int64_t blocks, int times) const {
     return std::min<std::int64_t>(blocks, times * target_.multiprocessors);
@@ -75,6 +86,8 @@ class SpecialRoutine : public GeneratedRoutine {
   void add_kernel(std::string_view header, const std::string& call) {
     add_source({header, "SpecialProblem problem;", support_, fmt::to_string(block_), fmt::format("  {};\n", call)});
   }
+
+  unsigned cluster_ = 1;
 
  private:
   const Plan& plan_;
@@ -100,9 +113,23 @@ class SortRoutine final : public SpecialRoutine {
     add_kernel("sort.cuh",
                fmt::format("Sort<{}, {}, {}, {}, Arguments, Extents, Keys, Epilogue>::run(args)",
                            device_type(x.dtype()), kernel.head->as<prim::Sort>()->descending, kSortRun, kSortFanIn));
+    const auto k = kernel.head.dim(-1).constant();
+    if (!k || *k > kMostPicked) return;
+    // Neighbouring threads read neighbouring memory: along a row, or across rows that are interleaved.
+    const auto order = stored_order(x);
+    const auto share = static_cast<std::uint64_t>(std::clamp<std::int64_t>(x.dim(-1).range().high / 8, 1, 32));
+    group_ = order && order->back() != x.rank() - 1 ? 1 : static_cast<int>(std::bit_floor(share));
+    add_kernel("sort.cuh", fmt::format("pick_first<{}, {}, {}, {}, Arguments, Extents, Keys, Epilogue>(args)",
+                                       device_type(x.dtype()), kernel.head->as<prim::Sort>()->descending, *k, group_));
   }
 
  private:
+  int variant_for(const std::vector<std::int64_t>& bounds) const override {
+    if (group_ == 0) return 0;
+    if (is_forced_) return static_cast<int>(forced_tile() % 2);
+    return static_cast<int>(bounds[1] <= kShortScan * group_ || bounds[0] * group_ >= 128 * target_.multiprocessors);
+  }
+
   std::int64_t blocks_for(const std::vector<std::int64_t>& bounds, int phase) const override {
     const std::int64_t rows = bounds[0];
     const std::int64_t length = bounds[1];
@@ -112,6 +139,7 @@ class SortRoutine final : public SpecialRoutine {
       fail(ErrorKind::kInvalidArgument, "a row of {} elements is to be sorted, but on a GPU it may have at most {}",
            length, Builder::kMaxExtent);
     }
+    if (variant_for(bounds) == 1) return phase > 0 ? 0 : capped(divide_up(rows * group_, kSortRun / 2), 4);
     std::int64_t run = kSortRun;
     if (phase == 0)
       return capped(divide_up(rows * static_cast<std::int64_t>(length > run ? divide_up(length, run) * run
@@ -121,6 +149,9 @@ class SortRoutine final : public SpecialRoutine {
     for (int i = 1; i < phase; ++i) run *= kSortFanIn;
     return run >= length ? 0 : capped(divide_up(rows * divide_up(length, run) * std::min(run, k), kSortRun / 2), 4);
   }
+
+  /// The threads that pick from one row; 0 if k is too large for that.
+  int group_ = 0;
 };
 
 class CompactRoutine final : public SpecialRoutine {
@@ -192,6 +223,48 @@ class RoiAlignRoutine final : public SpecialRoutine {
   std::int64_t bins_;
 };
 
+class RecurrenceRoutine final : public SpecialRoutine {
+ public:
+  static std::unique_ptr<GeneratedRoutine> make(const Plan& plan, const Kernel& kernel) {
+    const auto width = static_cast<int>(kernel.head->inputs[1].dim(1).offset());
+    int blocks = 1;
+    while (plan.target.has_hopper_kernels && blocks < kMostBlocksInCluster &&
+           std::int64_t{16} * width * width > blocks * kRecurrenceShareBytes)
+      blocks *= 2;
+    const RecurrenceLayout layout{width, blocks};
+    const int room = plan.target.shared_bytes_per_block / 16 - layout.fixed_vectors;
+    return std::make_unique<RecurrenceRoutine>(plan, kernel, layout, std::min(width, room / layout.units));
+  }
+
+  RecurrenceRoutine(const Plan& plan, const Kernel& kernel, const RecurrenceLayout& layout, int kept_lines)
+      : SpecialRoutine(plan, kernel, {kernel.head->inputs[0].dim(0), kernel.head.dim(1)}, RecurrenceLayout::kThreads,
+                       16 * (layout.fixed_vectors + kept_lines * layout.units)),
+        directions_(kernel.head->inputs[1].dim(0).offset()) {
+    const prim::Recurrence& layer = *kernel.head->as<prim::Recurrence>();
+    const auto matrices_of = [&](int input) { return Stack::of(kernel.head->inputs[input].shape(), 1); };
+    kind = "recurrence";
+    detail = layer.is_lstm ? "LSTM" : "GRU";
+    cluster_ = layout.blocks;
+    add_input("Projected", 0, matrices_of(0));
+    add_input("Weight", 1, matrices_of(1), 4);
+    add_input("Bias", 2, matrices_of(2), 4);
+    add_input("Initial", 3, matrices_of(3));
+    add_rows("Lengths", 4);
+    add_result();
+    add_kernel("recurrence.cuh",
+               fmt::format("Recurrence<{}, {}, {}, {}, {}, {}, Arguments, Extents, Projected, Weight, Bias, Initial, "
+                           "Lengths, Epilogue>(args).run()",
+                           layer.is_lstm, layer.is_reversed, directions_, layout.width, layout.blocks, kept_lines));
+  }
+
+ private:
+  std::int64_t blocks_for(const std::vector<std::int64_t>& bounds, int /*phase*/) const override {
+    return divide_up(bounds[1], RecurrenceLayout::kRows) * directions_ * cluster_;
+  }
+
+  std::int64_t directions_;
+};
+
 class BranchRoutine final : public SpecialRoutine {
  public:
   BranchRoutine(const Plan& plan, const Kernel& kernel)
@@ -215,6 +288,7 @@ std::unique_ptr<GeneratedRoutine> make_special_routine(const Plan& plan, const K
   if (head->is<prim::Sort>()) return std::make_unique<SortRoutine>(plan, kernel, head->inputs[0]);
   if (head->is<prim::Compact>()) return std::make_unique<CompactRoutine>(plan, kernel);
   if (head->is<prim::Suppress>()) return std::make_unique<SuppressRoutine>(plan, kernel, head->inputs[0]);
+  if (head->is<prim::Recurrence>()) return RecurrenceRoutine::make(plan, kernel);
   return std::make_unique<RoiAlignRoutine>(plan, kernel, head->inputs[0], 8);
 }
 

@@ -32,6 +32,50 @@ struct alignas(2 * sizeof(Word)) SortEntry {
   }
 };
 
+/// For a small k and many rows: `kGroup` threads read a row once, and each keeps its first `kCount` in registers.
+template <class T, bool kDescending, int kCount, int kGroup, class Arguments, class Extents, class Keys, class Result>
+STEPPE_DEVICE void pick_first(const Arguments& args) {
+  using Index = typename Arguments::Index;
+  using Word = typename Unsigned<T>::Type;
+  using Entry = SortEntry<Word>;
+  constexpr Entry kLast{~Word{0}, ~Word{0}};
+  begin_kernel(args.control);
+  const auto [rows, length, k] = measure<Extents, 3>(args).values;
+  const Index at_once = blockDim.x / kGroup;
+  for (Index first = blockIdx.x * at_once; first < rows; first += gridDim.x * at_once) {
+    const Index row = first + threadIdx.x / kGroup;
+    Entry best[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) best[i] = kLast;
+#pragma unroll 4
+    for (Index place = threadIdx.x % kGroup; place < length; place += kGroup) {
+      T key[1];
+      evaluate<Keys>(args, 0, min(row, rows - 1), place, key);
+      Entry entry{static_cast<Word>(place), kDescending ? ~ordered_bits(key[0]) : ordered_bits(key[0])};
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const Entry held = best[i];
+        if (entry < held) best[i] = entry, entry = held;
+      }
+    }
+#pragma unroll 1
+    for (int rank = 0; rank < kCount; ++rank) {
+      Entry winner = best[0];
+#pragma unroll
+      for (int distance = 1; distance < kGroup; distance *= 2) {
+        const Entry other{__shfl_xor_sync(~0U, winner.place, distance), __shfl_xor_sync(~0U, winner.key, distance)};
+        if (other < winner) winner = other;
+      }
+      if (winner.place != best[0].place) continue;
+      long long place[] = {static_cast<long long>(winner.place)};
+      if (row < rows) evaluate<Result>(args, 0, row, rank, place);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) best[i] = i + 1 < kCount ? best[(i + 1) % kCount] : kLast;
+    }
+  }
+  end_kernel(args.control);
+}
+
 /// A block has `kRun` / 2 threads. `Extents` gives the rows, their length and k.
 template <class T, bool kDescending, int kRun, int kFanIn, class Arguments, class Extents, class Keys, class Result>
 class Sort {

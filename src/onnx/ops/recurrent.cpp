@@ -1,10 +1,14 @@
-// RNN, GRU and LSTM. One product projects every step's input, so that the loop holds only what depends on the state.
+// RNN, GRU and LSTM. One product projects every step's input. What depends on the state is then a Recurrence for the
+// usual LSTM and GRU, and a loop for any other.
 #include <functional>
 
 #include "onnx/ops/common.h"
 
 namespace steppe::onnx {
 namespace {
+
+/// Beyond this, a step's product is work for the whole chip, and a launch for each step costs little beside it.
+constexpr std::int64_t kWidestRecurrence = 512;
 
 using Activation = std::function<Value(Value)>;
 
@@ -74,6 +78,8 @@ struct Kind {
   int states = 1;
   std::vector<std::string> activations;
   Step step;
+  /// With its own activations, the step is one of ir/cell_math.h.
+  bool is_usual = false;
 };
 
 /// Input `index` at exactly `shape`, or zeros if it is left out.
@@ -92,19 +98,28 @@ Value shaped_input(Builder& b, OnnxNode& node, int index, const Shape& shape) {
 
 Value row(Builder& b, Value x, const Expr& index) { return b.squeeze(b.slice(x, 0, index, 1), {0}); }
 
-/// `x` is [time, batch, features].
-std::vector<Cell> cells_of(Builder& b, OnnxNode& node, const Kind& kind, Value x) {
-  const std::string_view direction = node.choice("direction", {"forward", "reverse", "bidirectional"});
-  const int count = direction == "bidirectional" ? 2 : 1;
-  const Dim width = node.has("hidden_size") ? Dim(node.integer("hidden_size")) : node.input(2, 3, 3).dim(2);
-  b.require(both(less(0, width), less_equal(width, Builder::kMaxExtent)),
-            "hidden_size is {}, but must be a positive extent.", {width});
-  const Dim gates = width * kind.gates;
-  node.input(1);
-  node.input(2);
-  const Value input_weights = shaped_input(b, node, 1, {count, gates, x.dim(2)});
-  const Value state_weights = shaped_input(b, node, 2, {count, gates, width});
-  const Value biases = shaped_input(b, node, 3, {count, gates * 2});
+/// A node's operands, checked and with time outermost.
+struct Layer {
+  Value x;  ///< [time, batch, features].
+  int directions = 1;
+  bool is_reversed = false;
+  Dim width;
+  Value input_weights;  ///< [directions, gates, features].
+  Value state_weights;  ///< [directions, gates, width].
+  Value biases;         ///< [directions, 2 * gates].
+  Values initial;       ///< Each state, as [directions, batch, width].
+  Value lengths;        ///< [batch, 1]; null if every sequence is whole.
+};
+
+/// Every step's output as [time, batch, directions, width], and the last states in the form of `Layer::initial`.
+struct LayerResults {
+  Value sequence;
+  Values states;
+};
+
+std::vector<Cell> cells_of(Builder& b, OnnxNode& node, const Kind& kind, const Layer& layer) {
+  const int count = layer.directions;
+  const Dim& width = layer.width;
   const bool has_peepholes = kind.states == 2 && node.optional_input(7);
 
   const std::vector<std::string> names = node.texts("activations");
@@ -115,23 +130,23 @@ std::vector<Cell> cells_of(Builder& b, OnnxNode& node, const Kind& kind, Value x
   Parameters betas(node, "activation_beta");
   std::vector<Cell> cells;
   for (int index = 0; index < count; ++index) {
-    Cell& cell = cells.emplace_back(Cell{&b, width, {}, index == 1 || direction == "reverse"});
+    Cell& cell = cells.emplace_back(Cell{&b, width, {}, index == 1 || layer.is_reversed});
     if (node.has("clip")) cell.limit = node.real("clip");
     for (std::size_t which = 0; which < each; ++which) {
       const std::string& name = names.empty() ? kind.activations[which] : names[index * each + which];
       cell.activations.push_back(activation_named(b, name, alphas, betas));
     }
-    const Value bias = row(b, biases, index);
-    cell.projected =
-        b.stored(b.matmul(x, b.transpose(row(b, input_weights, index), {1, 0})) + cell.gates(bias, 0, kind.gates));
-    cell.weight = b.transpose(row(b, state_weights, index), {1, 0});
+    const Value bias = row(b, layer.biases, index);
+    cell.projected = b.stored(b.matmul(layer.x, b.transpose(row(b, layer.input_weights, index), {1, 0})) +
+                              cell.gates(bias, 0, kind.gates));
+    cell.weight = b.transpose(row(b, layer.state_weights, index), {1, 0});
     cell.bias = cell.gates(bias, kind.gates, kind.gates);
     if (has_peepholes) cell.peepholes = row(b, shaped_input(b, node, 7, {count, width * 3}), index);
   }
   return cells;
 }
 
-/// As [batch, 1]; null if every sequence is whole. A length beyond the steps fails the run.
+/// A length beyond the steps fails the run.
 Value sequence_lengths(Builder& b, OnnxNode& node, const Dim& steps, const Dim& batch) {
   if (!node.optional_input(4)) return {};
   const Value given = b.cast(require_integer(node.input(4), "sequence_lens"), DType::kInt64);
@@ -139,26 +154,83 @@ Value sequence_lengths(Builder& b, OnnxNode& node, const Dim& steps, const Dim& 
   return b.stored(b.take(b.iota(steps + 1), 0, lengths, /*checked=*/true));
 }
 
-Values lower_recurrent(Builder& b, OnnxNode& node, const Kind& kind) {
-  node.ignore("output_sequence");
-  const bool batch_first = node.flag("layout");
+Layer layer_of(Builder& b, OnnxNode& node, const Kind& kind, bool batch_first) {
   const auto swapped = [&](Value x) { return batch_first ? b.move_axis(x, 0, 1) : x; };
-  const DType dtype = require_float(node.input(0, 3, 3)).dtype();
   const Value x = swapped(widened(b, node.input(0)));
-  const Dim& steps = x.dim(0);
-  const Dim& batch = x.dim(1);
-  const std::vector<Cell> cells = cells_of(b, node, kind, x);
-  const int count = static_cast<int>(cells.size());
-  const Dim width = cells[0].width;
-  const Value lengths = sequence_lengths(b, node, steps, batch);
-  const Value zero = like(b, x, 0);
+  const std::string_view direction = node.choice("direction", {"forward", "reverse", "bidirectional"});
+  const int count = direction == "bidirectional" ? 2 : 1;
+  const Dim width = node.has("hidden_size") ? Dim(node.integer("hidden_size")) : node.input(2, 3, 3).dim(2);
+  b.require(both(less(0, width), less_equal(width, Builder::kMaxExtent)),
+            "hidden_size is {}, but must be a positive extent.", {width});
+  const Dim gates = width * kind.gates;
+  node.input(1);
+  node.input(2);
+  Layer layer{x,
+              count,
+              direction == "reverse",
+              width,
+              shaped_input(b, node, 1, {count, gates, x.dim(2)}),
+              shaped_input(b, node, 2, {count, gates, width}),
+              shaped_input(b, node, 3, {count, gates * 2})};
+  layer.lengths = sequence_lengths(b, node, x.dim(0), x.dim(1));
+  const Shape state_shape = batch_first ? Shape{x.dim(1), count, width} : Shape{count, x.dim(1), width};
+  for (int state = 0; state < kind.states; ++state)
+    layer.initial.push_back(swapped(shaped_input(b, node, 5 + state, state_shape)));
+  return layer;
+}
+
+bool fits_recurrence(OnnxNode& node, const Kind& kind, const Layer& layer) {
+  std::vector<std::string> usual;
+  for (int i = 0; i < layer.directions; ++i)
+    usual.insert(usual.end(), kind.activations.begin(), kind.activations.end());
+  const bool is_plain = (!node.has("activations") || node.texts("activations") == usual) && !node.has("clip") &&
+                        !node.has("activation_alpha") && !node.has("activation_beta") && !node.optional_input(7);
+  return kind.is_usual && is_plain && layer.x.dtype() == DType::kFloat32 && layer.width.is_constant() &&
+         layer.width.offset() <= kWidestRecurrence;
+}
+
+LayerResults run_as_recurrence(Builder& b, const Kind& kind, const Layer& layer) {
+  const Dim& steps = layer.x.dim(0);
+  const Dim& batch = layer.x.dim(1);
+  const Dim& width = layer.width;
+  const int count = layer.directions;
+  const Dim gates = width * kind.gates;
+  const Value projected =
+      b.matmul(layer.x, b.transpose(b.reshape(layer.input_weights, {gates * count, layer.x.dim(2)}), {1, 0})) +
+      b.reshape(b.slice(layer.biases, 1, 0, gates), {gates * count});
+  const auto by_unit = [&](Value x, const Dim& lines) {
+    const Value gates_last = b.transpose(b.reshape(x, {count, kind.gates, width, lines}), {0, 3, 2, 1});
+    const Value padded = b.pad(gates_last, {0, 0, 0, 0}, {0, 0, 0, 4 - kind.gates}, like(b, x, 0));
+    return b.add(prim::Stored{}, {b.reshape(padded, {count, lines, width * 4})}, x.dtype(), {count, lines, width * 4});
+  };
+  Values initial;
+  for (const Value state : layer.initial)
+    initial.push_back(b.reshape(b.move_axis(state, 0, 1), {1, batch, width * count}));
+  const Value lengths = layer.lengths ? b.reshape(layer.lengths, {batch}) : b.known(DType::kInt64, {batch}, {steps});
+  const Shape shape{steps + kind.states, batch, width * count};
+  const Value all = b.reshape(
+      b.add(prim::Recurrence{kind.states == 2, layer.is_reversed},
+            {projected, by_unit(layer.state_weights, width),
+             b.squeeze(by_unit(b.slice(layer.biases, 1, gates, gates), 1), {1}), b.concat(initial, 0), lengths},
+            DType::kFloat32, shape),
+      {shape[0], batch, count, width});
+  LayerResults results{b.slice(all, 0, 0, steps)};
+  for (int state = 0; state < kind.states; ++state)
+    results.states.push_back(b.move_axis(row(b, all, steps + state), 0, 1));
+  return results;
+}
+
+LayerResults run_as_loop(Builder& b, OnnxNode& node, const Kind& kind, const Layer& layer) {
+  const Dim& steps = layer.x.dim(0);
+  const std::vector<Cell> cells = cells_of(b, node, kind, layer);
+  const int count = layer.directions;
+  const Value lengths = layer.lengths;
+  const Value zero = like(b, layer.x, 0);
 
   // The directions share one loop, which carries the states of the first and then those of the second.
   Values initial;
-  const Shape state_shape = batch_first ? Shape{batch, count, width} : Shape{count, batch, width};
-  for (int i = 0; i < count * kind.states; ++i) {
-    initial.push_back(row(b, swapped(shaped_input(b, node, 5 + i % kind.states, state_shape)), i / kind.states));
-  }
+  for (int i = 0; i < count * kind.states; ++i)
+    initial.push_back(row(b, layer.initial[i % kind.states], i / kind.states));
   const Values results = b.loop(steps, {}, initial, [&](Value iteration, const Values& carried) {
     Builder::Iteration next;
     const Expr done = host_integer(b, iteration, "the step");
@@ -173,22 +245,38 @@ Values lower_recurrent(Builder& b, OnnxNode& node, const Kind& kind) {
     return next;
   });
 
-  Values outputs(1);
+  LayerResults ends;
   if (node.wants(0)) {
     Values parts;
     for (int i = 0; i < count; ++i) {
-      const Value stack = b.relabel(results[initial.size() + i], {steps, batch, width});
+      const Value stack = b.relabel(results[initial.size() + i], {steps, layer.x.dim(1), layer.width});
       parts.push_back(b.unsqueeze(cells[i].is_reversed ? reversed(b, stack, 0) : stack, {2}));
     }
-    // Models nearly always go on to put the directions beside the features, which then moves nothing.
-    outputs[0] = b.cast(b.transpose(b.concat(parts, 2), batch_first ? Axes{1, 0, 2, 3} : Axes{0, 2, 1, 3}), dtype);
+    ends.sequence = b.concat(parts, 2);
   }
   for (int state = 0; state < kind.states; ++state) {
     Values parts;
     for (int i = 0; i < count; ++i) parts.push_back(b.unsqueeze(results[i * kind.states + state], {0}));
-    const Value last = b.concat(parts, 0);
+    ends.states.push_back(b.concat(parts, 0));
+  }
+  return ends;
+}
+
+Values lower_recurrent(Builder& b, OnnxNode& node, const Kind& kind) {
+  node.ignore("output_sequence");
+  const bool batch_first = node.flag("layout");
+  const DType dtype = require_float(node.input(0, 3, 3)).dtype();
+  const Layer layer = layer_of(b, node, kind, batch_first);
+  const LayerResults results =
+      fits_recurrence(node, kind, layer) ? run_as_recurrence(b, kind, layer) : run_as_loop(b, node, kind, layer);
+  Values outputs(1);
+  // Models nearly always go on to put the directions beside the features, which then moves nothing.
+  if (node.wants(0))
+    outputs[0] = b.cast(b.transpose(results.sequence, batch_first ? Axes{1, 0, 2, 3} : Axes{0, 2, 1, 3}), dtype);
+  for (Value last : results.states) {
     // As in ONNX Runtime, a sequence of length 0 ends in zeros.
-    outputs.push_back(b.cast(swapped(lengths ? b.select(b.less(b.scalar(0), lengths), last, zero) : last), dtype));
+    if (layer.lengths) last = b.select(b.less(b.scalar(0), layer.lengths), last, like(b, last, 0));
+    outputs.push_back(b.cast(batch_first ? b.move_axis(last, 0, 1) : last, dtype));
   }
   return outputs;
 }
@@ -214,7 +302,7 @@ Values lower_gru(Builder& b, OnnxNode& node) {
     const Value recalled = resets_last ? reset * cell.gates(recurrent, 2) : product(reset * hidden, 2, 1);
     return Values{(1 - update) * cell.activate(1, cell.gates(x, 2) + recalled) + update * hidden};
   };
-  return lower_recurrent(b, node, {3, 1, {"Sigmoid", "Tanh"}, step});
+  return lower_recurrent(b, node, {3, 1, {"Sigmoid", "Tanh"}, step, resets_last});
 }
 
 // The gates are input, output, forget and cell; the first three have peepholes.
@@ -231,7 +319,7 @@ Values lower_lstm(Builder& b, OnnxNode& node) {
     const Value memory = kept * states[1] + admitted * cell.activate(1, cell.gates(sums, 3));
     return Values{gate(1, memory) * cell.activations[2](memory), memory};
   };
-  return lower_recurrent(b, node, {4, 2, {"Sigmoid", "Tanh", "Tanh"}, step});
+  return lower_recurrent(b, node, {4, 2, {"Sigmoid", "Tanh", "Tanh"}, step, !is_coupled});
 }
 
 }  // namespace
