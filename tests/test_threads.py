@@ -1,6 +1,8 @@
 """Many threads on one session, and on several."""
 
 import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 
 from operator_cases import is_emulated, model_of, noise, op
-from support import open_session, random_array
+from support import PROVIDERS, model_from_text, open_session, random_array
 
 THREADS = 8
 SHAPES = [(1 + index % 2, 3, 4 + index % 5, 3 + index) for index in range(12)]
@@ -109,3 +111,36 @@ def test_models_run_beside_pytorch(device):
         finally:
             done.set()
         assert all(neighbour.result() > 0 for neighbour in neighbours)
+
+
+DAEMONS = """
+import sys, threading, time
+import numpy as np
+import steppe
+
+model, providers = sys.stdin.buffer.read(), [sys.argv[1]]
+session = steppe.InferenceSession(model, providers=providers)
+x = np.ones((8, 8), np.float32)
+session.run(None, {"x": x, "trips": 3})
+
+def serve(work):
+    while True:
+        work()
+
+for work in (
+    lambda: session.run(None, {"x": x, "trips": 3}),
+    lambda: session.run(None, {"x": x, "trips": 2**62}),
+    lambda: steppe.InferenceSession(model, providers=providers),
+):
+    threading.Thread(target=serve, args=[work], daemon=True).start()
+time.sleep(0.1)
+"""
+
+
+def test_the_process_may_exit_while_daemon_threads_work(device):
+    model = model_from_text("""g (float[N,8] x, int64 trips) => (float[N,8] y) {
+        y = Loop (trips, "", x) <body = b (int64 i, bool c, float[] s) => (bool d, float[] t) {
+            d = Identity (c)  m = MatMul (s, x)  t = Tanh (m) }> }""")
+    command = [sys.executable, "-c", DAEMONS, PROVIDERS[device]]
+    finished = subprocess.run(command, input=model.SerializeToString(), capture_output=True, timeout=60)
+    assert finished.returncode == 0, finished.stderr.decode()

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "gil.h"
 #include "steppe/model.h"
 
 namespace steppe::python {

@@ -109,7 +109,7 @@ void end_loan(void* pointer) noexcept {
   const std::unique_ptr<Loan> loan(static_cast<Loan*>(pointer));
   if (!loan->waits_at_end) return;
   try {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     synchronize(loan->tensor.device());
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the GPU's next use reports what is wrong with it.
   }
@@ -134,7 +134,7 @@ void bind_dlpack(nb::module_& module) {
   module.def("lend", [](const Tensor& tensor, bool is_writable, bool waits_at_end) {
     return is_writable ? lend_as<>(tensor, waits_at_end) : lend_as<nb::ro>(tensor, waits_at_end);
   });
-  module.def("synchronize", synchronize, nb::call_guard<nb::gil_scoped_release>());
+  module.def("synchronize", synchronize, nb::call_guard<Unlocked>());
 }
 
 }  // namespace steppe::python

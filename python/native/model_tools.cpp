@@ -13,7 +13,7 @@ namespace {
 
 template <class Work>
 auto unlocked(const Work& work) {
-  const nb::gil_scoped_release released;
+  const Unlocked released;
   return work();
 }
 

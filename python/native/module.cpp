@@ -44,7 +44,7 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
 }
 
 std::string gpu_problem() {
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   return system_info().problem;
 }
 

@@ -24,7 +24,7 @@ DType dtype_named(std::string_view name) {
 }
 
 void release_buffer(Py_buffer* buffer) {
-  const nb::gil_scoped_acquire locked;
+  const Locked locked;
   PyBuffer_Release(buffer);
   delete buffer;
 }
@@ -74,7 +74,7 @@ void bind_tensor(nb::module_& module) {
       .def("__str__", [](Device device) { return name_of(device); });
 
   static std::array<PyType_Slot, 2> slots{{{Py_bf_getbuffer, reinterpret_cast<void*>(export_bytes)}, {0, nullptr}}};
-  const nb::call_guard<nb::gil_scoped_release> unlocked;
+  const nb::call_guard<Unlocked> unlocked;
   nb::class_<Tensor>(module, "Tensor", nb::type_slots(slots.data()))
       .def_static("borrow_array", borrow_array)
       .def_static("borrow_pointer", borrow_pointer)
