@@ -133,6 +133,15 @@ def test_each_value_of_a_guard_is_planned_once(device):
     assert_close(session.run(None, {"x": A, "axes": np.array([0])}), [A[None]])
 
 
+def test_an_input_that_decides_shapes_may_be_on_the_device(device):
+    session = open_session(
+        model_from_text("g (float[N,M] x, int64[2] shape) => (float[] y) { y = Reshape(x, shape) }"), device
+    )
+    for shape in [(-1, 1), (1, -1), (1, -1), (1, -1), (-1, 1)]:
+        held = steppe.OrtValue.ortvalue_from_numpy(np.array(shape), device)
+        assert_close(session.run(None, {"x": A, "shape": held}), [A.reshape(shape)])
+
+
 def test_the_plans_kept_are_bounded():
     weight = random_array((1000,))
     model = model_from_text(

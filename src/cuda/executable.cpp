@@ -8,6 +8,17 @@
 namespace steppe::cuda {
 namespace {
 
+/// The host reads the small inputs whose values decide shapes. Returns nothing if none of those is on the GPU.
+std::vector<Tensor> with_shapes_on_host(const Plan& plan, const std::vector<Tensor>& inputs) {
+  std::vector<Tensor> fetched;
+  for (const InputSymbol& symbol : plan.graph->input_symbols) {
+    if (!symbol.is_element || !inputs[symbol.input].device().is_cuda()) continue;
+    if (fetched.empty()) fetched = inputs;
+    if (Tensor& input = fetched[symbol.input]; input.device().is_cuda()) input = copy_to(input, Device::cpu());
+  }
+  return fetched;
+}
+
 class GpuExecutable final : public Executable {
  public:
   GpuExecutable(Plan plan, int device, const SessionOptions& options, std::shared_ptr<Budget> budget)
@@ -36,7 +47,8 @@ class GpuExecutable final : public Executable {
       idle_.push_back(seat);
     };
     const std::unique_ptr<Seat, decltype(leave)> seat(take_seat(), leave);
-    return seat->context.run(inputs, outputs);
+    const std::vector<Tensor> fetched = with_shapes_on_host(loaded_.plan, inputs);
+    return seat->context.run(fetched.empty() ? inputs : fetched, outputs);
   }
 
   void release_idle_memory() override {
