@@ -53,27 +53,34 @@ std::vector<fs::path> package_folders() {
   constexpr int kMaxLevels = 4;
   std::vector<fs::path> folders;
   fs::path folder = file_holding(reinterpret_cast<const void*>(&nvrtc_info)).parent_path();
+  std::error_code ignored;
+  // The package's neighbours, wherever `pip install --target` put them.
+  if (fs::exists(folder / "__init__.py", ignored)) folders.push_back(folder.parent_path());
   for (int level = 0; level < kMaxLevels && folder.has_relative_path(); ++level, folder = folder.parent_path()) {
     if (folder.filename().string().ends_with("-packages")) folders.push_back(folder);
     if (folder.filename() == "build") add_site_packages(folder.parent_path() / ".venv", folders);
-    std::error_code ignored;
     if (fs::exists(folder / "pyvenv.cfg", ignored)) add_site_packages(folder, folders);
   }
   if (const fs::path active = environment("VIRTUAL_ENV"); !active.empty()) add_site_packages(active, folders);
   return folders;
 }
 
+/// What was installed with Steppe comes first, whatever else the machine has or the process has loaded. The kernel
+/// cache's key holds the build of NVRTC, so a container must find the same one with a driver as it did without.
 std::vector<std::string> candidates() {
-  std::vector<fs::path> folders{""};  // The loader's own search comes first.
+  std::vector<fs::path> from_pip;
   for (const fs::path& packages : package_folders()) {
-    for (const char* package : {"cu13", "cuda_nvrtc"}) folders.push_back(packages / "nvidia" / package / "lib");
+    for (const char* package : {"cu13", "cuda_nvrtc"}) from_pip.push_back(packages / "nvidia" / package / "lib");
   }
+  std::vector<fs::path> from_system{""};  // The loader's own search.
   for (const fs::path toolkit : {environment("CUDA_HOME"), std::string("/usr/local/cuda")}) {
-    if (!toolkit.empty()) folders.insert(folders.end(), {toolkit / "lib64", toolkit / "lib"});
+    if (!toolkit.empty()) from_system.insert(from_system.end(), {toolkit / "lib64", toolkit / "lib"});
   }
   std::vector<std::string> names;
-  for (const int major : usable_majors()) {
-    for (const fs::path& folder : folders) names.push_back(folder / fmt::format("libnvrtc.so.{}", major));
+  for (const std::vector<fs::path>& folders : {from_pip, from_system}) {
+    for (const int major : usable_majors()) {
+      for (const fs::path& folder : folders) names.push_back(folder / fmt::format("libnvrtc.so.{}", major));
+    }
   }
   return names;
 }
