@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/fail.h"
+#include "base/suggest.h"
 #include "steppe/tensor_files.h"
 
 namespace steppe::cli {
@@ -150,8 +151,9 @@ const std::string& only_input(const ModelInfo& info, const char* flag, const std
 
 void reject_unknown_name(const ModelInfo& info, const std::string& text) {
   if (const std::size_t end = text.find('='); end != std::string::npos) {
-    fail(ErrorKind::kInvalidArgument, "the model has no input {}; it has {}", quote(text.substr(0, end)),
-         list_names(info.inputs));
+    const std::string name = text.substr(0, end);
+    fail(ErrorKind::kInvalidArgument, "the model has no input {}; it has {}{}", quote(name), list_names(info.inputs),
+         did_you_mean_one_of(name, info.inputs, info.optional_inputs));
   }
 }
 

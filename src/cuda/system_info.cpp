@@ -5,6 +5,7 @@
 #include <array>
 
 #include "base/fail.h"
+#include "base/suggest.h"
 #include "base/switches.h"
 #include "cuda/backend.h"
 #include "cuda/compiler.h"
@@ -148,7 +149,8 @@ Target target_of_chip(std::string_view chip, Precision precision) {
     if (chip != known.back() && (chip != "sm_90a" || typical.compute_capability != 90)) continue;
     return make_target(typical.compute_capability, typical.multiprocessors, typical.shared_kibibytes << 10, precision);
   }
-  fail(ErrorKind::kInvalidArgument, "the target {} is not one of cpu, {}", quote(chip), fmt::join(known, ", "));
+  fail(ErrorKind::kInvalidArgument, "the target {} is not one of the chips {}{}", quote(chip), fmt::join(known, ", "),
+       did_you_mean(chip, known));
 }
 
 }  // namespace steppe::cuda

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/dtype.h"
+#include "base/suggest.h"
 #include "onnx/import.h"
 #include "onnx/node.h"
 #include "onnx/node_order.h"
@@ -287,8 +288,8 @@ Model with_input_shapes(const Model& model, const InputShapes& shapes) {
   for (const auto& [name, shape] : shapes) {
     const auto input = std::ranges::find(inputs, name, &ValueInfo::name);
     if (input == inputs.end()) {
-      fail(ErrorKind::kInvalidArgument, "the model has no input {} to give a shape; its inputs are {}", quote(name),
-           list_names(inputs));
+      fail(ErrorKind::kInvalidArgument, "the model has no input {} to give a shape; its inputs are {}{}", quote(name),
+           list_names(inputs), did_you_mean_one_of(name, inputs));
     }
     fix_shape(*input, shape);
   }

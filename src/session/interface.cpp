@@ -6,6 +6,7 @@
 
 #include "base/dtype.h"
 #include "base/fail.h"
+#include "base/suggest.h"
 #include "ir/builder.h"
 #include "steppe/device.h"
 
@@ -118,8 +119,8 @@ Routes Interface::route(const std::vector<OutputRequest>& requests, const Feed& 
   for (const OutputRequest& request : requests) {
     const auto found = output_positions_.find(request.name);
     if (found == output_positions_.end()) {
-      fail(ErrorKind::kInvalidArgument, "the model has no output {}; it has {}", quote(request.name),
-           list_names(info_.outputs));
+      fail(ErrorKind::kInvalidArgument, "the model has no output {}; it has {}{}", quote(request.name),
+           list_names(info_.outputs), did_you_mean_one_of(request.name, info_.outputs));
     }
     const Device device = request.into ? request.into->device() : request.device;
     require_reachable("output", request.name, device);
@@ -140,7 +141,8 @@ Routes Interface::route(const std::vector<OutputRequest>& requests, const Feed& 
 std::size_t Interface::input_position(const std::string& name) const {
   const auto found = input_positions_.find(name);
   if (found == input_positions_.end()) {
-    fail(ErrorKind::kInvalidArgument, "the model has no input {}; it has {}", quote(name), list_names(info_.inputs));
+    fail(ErrorKind::kInvalidArgument, "the model has no input {}; it has {}{}", quote(name), list_names(info_.inputs),
+         did_you_mean_one_of(name, info_.inputs, info_.optional_inputs));
   }
   return found->second;
 }
