@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "base/terminal.h"
 #include "commands.h"
 #include "shapes.h"
 #include "steppe/device.h"
@@ -66,21 +67,24 @@ double start_driver(const std::optional<Device>& asked) {
   return milliseconds_since(start);
 }
 
-/// Times `call(0)` to `call(count - 1)` in turn, round after round.
+/// Times `call(0)` to `call(count - 1)` in turn, round after round. `way` is for the line of progress.
 template <class Call>
-std::vector<Milliseconds> cycle(std::size_t count, const Arguments& arguments, const Call& call) {
+std::vector<Milliseconds> cycle(const char* way, std::size_t count, const Arguments& arguments, const Call& call) {
+  ProgressLine progress(fmt::format("Timing calls {}", way));
   const double budget = arguments.seconds * 1e3;
   Clock::time_point start = Clock::now();
   for (int round = 0; round < kLeastWarmUpRounds || milliseconds_since(start) < kWarmUpShare * budget; ++round) {
     for (std::size_t i = 0; i < count; ++i) call(i);
   }
-  const auto is_done = [&](std::int64_t rounds) {
-    return arguments.runs > 0 ? rounds >= arguments.runs
-                              : rounds >= kLeastRounds && milliseconds_since(start) >= budget;
+  const auto share_done = [&](std::int64_t rounds) {
+    const double least =
+        static_cast<double>(rounds) / static_cast<double>(arguments.runs > 0 ? arguments.runs : kLeastRounds);
+    return arguments.runs > 0 || budget == 0 ? least : std::min(least, milliseconds_since(start) / budget);
   };
   std::vector<Milliseconds> times(count);
   start = Clock::now();
-  for (std::int64_t round = 0; !is_done(round); ++round) {
+  for (std::int64_t round = 0; share_done(round) < 1; ++round) {
+    progress.advance_to(share_done(round));
     for (std::size_t i = 0; i < count; ++i) {
       const Clock::time_point before = Clock::now();
       call(i);
@@ -98,7 +102,7 @@ std::vector<Milliseconds> time_on_device(const Session& session, const std::vect
   }
   std::vector<OutputRequest> outputs;
   for (const ValueInfo& output : session.info().outputs) outputs.push_back({output.name, session.device(), {}});
-  return cycle(cases.size(), arguments, [&](std::size_t i) { session.run(inputs[i], outputs); });
+  return cycle("without copies", cases.size(), arguments, [&](std::size_t i) { session.run(inputs[i], outputs); });
 }
 
 void time_calls(const Session& session, const Arguments& arguments, Report& report) {
@@ -108,7 +112,8 @@ void time_calls(const Session& session, const Arguments& arguments, Report& repo
     session.run(one.inputs);
     one.first_sight = milliseconds_since(start);
   }
-  const auto with_copies = cycle(cases.size(), arguments, [&](std::size_t i) { session.run(cases[i].inputs); });
+  const auto with_copies =
+      cycle("with copies", cases.size(), arguments, [&](std::size_t i) { session.run(cases[i].inputs); });
   // The CPU reads and writes the caller's memory directly, so there the two ways are one.
   const auto without_copies = session.device().is_cuda() ? time_on_device(session, cases, arguments) : with_copies;
   for (std::size_t i = 0; i < cases.size(); ++i) {

@@ -23,6 +23,8 @@ struct Arguments {
   std::string output_file;
   std::optional<double> tolerance;
   std::string target;
+  std::vector<std::string> targets;
+  std::string cache_dir;
   int threads = 0;
   double seconds = 1;
   std::int64_t runs = 0;
@@ -31,12 +33,13 @@ struct Arguments {
   bool without_copies = false;
 
   SessionOptions session_options() const {
-    return {parse_device(device), parse_precision(precision), threads, {}, 0, keep_fp32};
+    return {parse_device(device), parse_precision(precision), threads, cache_dir, 0, keep_fp32};
   }
 };
 
 void run_command(const Arguments& arguments);
 void bench_command(const Arguments& arguments);
+void compile_command(const Arguments& arguments);
 void check_command(const Arguments& arguments);
 void shapes_command(const Arguments& arguments);
 void extract_command(const Arguments& arguments);

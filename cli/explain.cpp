@@ -11,10 +11,6 @@
 namespace steppe::cli {
 namespace {
 
-std::string describe_node(const ExplainedNode& node) {
-  return fmt::format("{} {}", printable(node.op_type), quote(node.name));
-}
-
 void print_kernels(const std::vector<ExplainedKernel>& kernels) {
   std::vector<Row> rows{{"#", "kind", "output", "implementation", "ONNX nodes"}};
   for (const ExplainedKernel& kernel : kernels) {

@@ -12,9 +12,7 @@ void print_system() {
   const SystemInfo& system = system_info();
   std::vector<Row> rows{{"Steppe", version()},
                         {"Driver", system.driver_version.empty() ? "not found" : "CUDA " + system.driver_version},
-                        {"NVRTC", system.nvrtc_version.empty()
-                                      ? "not found"
-                                      : fmt::format("{} ({})", system.nvrtc_version, printable(system.nvrtc_path))}};
+                        {"NVRTC", describe_nvrtc()}};
   for (const GpuInfo& gpu : system.gpus) {
     rows.push_back({name_of(Device::cuda(gpu.index)),
                     fmt::format("{}, sm_{}, {}, {}{}", printable(gpu.name), gpu.compute_capability,

@@ -5,7 +5,10 @@
 #include <new>
 
 #include "base/fail.h"
+#include "base/suggest.h"
+#include "base/terminal.h"
 #include "commands.h"
+#include "help.h"
 #include "report.h"
 #include "steppe/device.h"
 
@@ -22,21 +25,37 @@ void add_list(CLI::App& command, const char* flag, std::vector<std::string>& val
   command.add_option(flag, values, help)->option_text(form)->allow_extra_args(false);
 }
 
-CLI::App& add_model_command(CLI::App& app, const char* name, const char* help, Arguments& arguments) {
-  CLI::App& command = *app.add_subcommand(name, help);
-  command.add_option("MODEL", arguments.model, "An ONNX file")->required()->type_name("");
-  command.add_option("--device", arguments.device, "auto (the default), cuda, cuda:N or cpu")->option_text("DEVICE");
+void add_precision_flags(CLI::App& command, Arguments& arguments) {
   command.add_option("--precision", arguments.precision, "On a GPU: tf32 (the default), fp32 or fp16")
       ->option_text("PRECISION");
   add_list(command, "--keep-fp32", arguments.keep_fp32, "NODES",
            "Nodes that stay exact float32: names with commas between, in which * stands for any text");
+}
+
+void add_input_flags(CLI::App& command, Arguments& arguments) {
+  add_list(command, "--input", arguments.input_files, "NAME=FILE", "One input, from a .npy, .npz or .pb file");
+  add_list(command, "--inputs", arguments.input_folders, "DIR", "A folder of input_N.pb or NAME.npy files");
+}
+
+void add_cache_flag(CLI::App& command, Arguments& arguments) {
+  command
+      .add_option("--cache", arguments.cache_dir,
+                  "The kernel cache; by default $STEPPE_CACHE_DIR or ~/.cache/steppe/kernels")
+      ->option_text("DIR");
+}
+
+CLI::App& add_model_command(CLI::App& app, const char* name, const char* help, Arguments& arguments) {
+  CLI::App& command = *app.add_subcommand(name, help);
+  command.add_option("MODEL", arguments.model, "An ONNX file")->required()->type_name("");
+  command.add_option("--device", arguments.device, "auto (the default), cuda, cuda:N or cpu")->option_text("DEVICE");
+  add_precision_flags(command, arguments);
   return command;
 }
 
 void add_session_flags(CLI::App& command, Arguments& arguments) {
   command.add_option("--threads", arguments.threads, "On the CPU; by default one for each core")->option_text("N");
-  add_list(command, "--input", arguments.input_files, "NAME=FILE", "One input, from a .npy, .npz or .pb file");
-  add_list(command, "--inputs", arguments.input_folders, "DIR", "A folder of input_N.pb or NAME.npy files");
+  add_cache_flag(command, arguments);
+  add_input_flags(command, arguments);
 }
 
 CLI::App& add_writing_command(CLI::App& app, const char* name, const char* help, Arguments& arguments) {
@@ -62,6 +81,21 @@ void declare_model_tools(CLI::App& app, Arguments& arguments) {
   add_list(extract, "--nodes", arguments.nodes, "NODES", "Names with commas between, in which * stands for any text");
   extract.get_option("--nodes")->required();
   extract.callback([&] { extract_command(arguments); });
+}
+
+void declare_compile(CLI::App& app, Arguments& arguments) {
+  CLI::App& compile =
+      *app.add_subcommand("compile", "Fill a kernel cache, so that loading compiles nothing; needs no GPU");
+  compile.add_option("MODEL", arguments.model, "An ONNX file")->required()->type_name("");
+  add_list(compile, "--target", arguments.targets, "CHIPS",
+           "Such as sm_89, or several with commas between; by default this machine's");
+  compile.get_option("--target")->delimiter(',');
+  add_cache_flag(compile, arguments);
+  add_precision_flags(compile, arguments);
+  add_list(compile, "--shape", arguments.shapes, "NAME=1x3x224x224",
+           "Generate an example of an input; few models need any");
+  add_input_flags(compile, arguments);
+  compile.callback([&] { compile_command(arguments); });
 }
 
 void declare_commands(CLI::App& app, Arguments& arguments) {
@@ -147,8 +181,32 @@ void declare_reports(CLI::App& app, ReportArguments& arguments, int& status) {
 }
 
 int report(int status, const std::string& message) {
-  std::fprintf(stderr, "steppe: %s\n", message.c_str());
+  std::fprintf(stderr, "%s %s\n", coloured("steppe:", Colour::kRed).c_str(), message.c_str());
   return status;
+}
+
+/// An unknown word comes first, since it is often why a required one is missing.
+std::string describe_misuse(CLI::App& app, const CLI::ParseError& error) {
+  const std::vector<std::string> unknown = app.remaining(/*recurse=*/true);
+  const bool has_command = !app.get_subcommands().empty();
+  const CLI::App& command = has_command ? *app.get_subcommands()[0] : app;
+  const auto flag =
+      std::ranges::find_if(unknown, [](const std::string& word) { return word.starts_with('-') && word != "--"; });
+  std::string message = printable(error.what());
+  std::vector<std::string> known;
+  if (!has_command && !unknown.empty() && flag != unknown.begin()) {
+    for (const CLI::App* each : app.get_subcommands({})) known.push_back(each->get_name());
+    message = fmt::format("there is no subcommand {}{}", quote(unknown[0]), did_you_mean(unknown[0], known));
+  } else if (flag != unknown.end()) {
+    for (const CLI::Option* option : command.get_options()) {
+      for (const std::string& name : option->get_lnames()) known.push_back("--" + name);
+    }
+    const std::string typed = flag->substr(0, flag->find('='));
+    message = std::ranges::count(known, typed) > 0
+                  ? fmt::format("{} belongs after the subcommand", typed)
+                  : fmt::format("{} has no flag {}{}", command.get_name(), quote(typed), did_you_mean(typed, known));
+  }
+  return fmt::format("{}\nSee: steppe {}--help", message, has_command ? command.get_name() + " " : "");
 }
 
 int dispatch(int count, char** words) {
@@ -161,13 +219,16 @@ int dispatch(int count, char** words) {
   declare_profile(app, arguments, report_arguments);
   declare_reports(app, report_arguments, status);
   declare_commands(app, arguments);
+  declare_compile(app, arguments);
   declare_model_tools(app, arguments);
+  app.footer(help_footer(app.get_name()));
+  for (CLI::App* command : app.get_subcommands({})) command->footer(help_footer(command->get_name()));
+  show_progress(true);
   try {
     app.parse(count, words);
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
-    const std::string command = app.get_subcommands().empty() ? "" : app.get_subcommands()[0]->get_name() + " ";
-    return report(kMisused, fmt::format("{}\nSee: steppe {}--help", printable(error.what()), command));
+    return report(kMisused, describe_misuse(app, error));
   }
   if (app.get_subcommands().empty()) {
     std::fputs(app.help().c_str(), stderr);

@@ -36,4 +36,14 @@ std::string describe_device(const Session& session) {
   return fmt::format("{} in {}, because {}", text, name_of(session.precision()), session.device_reason());
 }
 
+std::string describe_node(const ExplainedNode& node) {
+  return fmt::format("{} {}", printable(node.op_type), quote(node.name));
+}
+
+std::string describe_nvrtc() {
+  const SystemInfo& system = system_info();
+  if (system.nvrtc_version.empty()) return "not found";
+  return fmt::format("{} ({})", system.nvrtc_version, printable(system.nvrtc_path));
+}
+
 }  // namespace steppe::cli

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/text.h"
+#include "steppe/explain.h"
 #include "steppe/session.h"
 
 namespace steppe::cli {
@@ -20,5 +21,9 @@ std::string format_bytes(std::int64_t bytes);
 std::string format_shapes(const std::map<std::string, std::vector<std::int64_t>>& shapes);
 /// "cuda:0 (NVIDIA H100) in tf32, because it was asked for".
 std::string describe_device(const Session& session);
+/// `Conv "stem"`.
+std::string describe_node(const ExplainedNode& node);
+/// Its version and its file.
+std::string describe_nvrtc();
 
 }  // namespace steppe::cli

@@ -1,4 +1,5 @@
-"""Checks a wheel that is installed in this interpreter's environment: its size, its libraries, and that it runs."""
+"""Checks a wheel that is installed, with an extra, in this interpreter's environment: its size, its libraries and its
+types, that it runs, and that it compiles with the extra's NVRTC."""
 
 import re
 import subprocess
@@ -35,14 +36,27 @@ def run_both_ways(folder: Path) -> None:
     np.testing.assert_array_equal(np.load(folder / "outputs/y.npy"), x @ x.T)
 
 
+def compile_with_the_extra(folder: Path) -> None:
+    command = [f"{sys.prefix}/bin/steppe", "compile", "model.onnx", "--target", "sm_89", "--cache", "kernels"]
+    report = subprocess.check_output(command, cwd=folder, text=True)
+    if not re.search(rf"NVRTC .*\({re.escape(str(Path(sys.prefix).resolve()))}/", report):
+        sys.exit(f"the program took an NVRTC from outside its environment:\n{report}")
+    if steppe.compile_kernels(folder / "model.onnx", target="sm_89", cache_dir=folder / "kernels")["kernels_compiled"]:
+        sys.exit("the package and the program do not share their kernels")
+
+
 def main(wheel: Path) -> None:
     size = wheel.stat().st_size
     if size >= MAX_BYTES:
         sys.exit(f"{wheel.name} has {size} bytes, and must have fewer than {MAX_BYTES}")
     if outside := outside_libraries():
         sys.exit(f"{wheel.name} needs libraries that it does not carry: {', '.join(outside)}")
+    for name in ("py.typed", "_native.pyi"):
+        if not Path(steppe.__file__).with_name(name).exists():
+            sys.exit(f"{wheel.name} lacks {name}")
     with tempfile.TemporaryDirectory() as folder:
         run_both_ways(Path(folder))
+        compile_with_the_extra(Path(folder))
     print(f"{wheel.name}: {size / 1e6:.1f} MB; the package and the program run in a clean environment")
 
 

@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 import steppe
 
 ROOT = Path(__file__).resolve().parents[1]
+PROGRAM = Path(os.environ.get("STEPPE_PROGRAM") or ROOT / "build" / "bin" / "steppe").resolve()
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 OPSET = 21
 IR_VERSION = 10
@@ -126,9 +127,8 @@ def random_array(shape, dtype=np.float32, seed=0):
 
 def run_program(*arguments, env=None, cwd=None):
     """Runs the `steppe` program, with `env` added to the environment, and returns the finished process."""
-    program = os.environ.get("STEPPE_PROGRAM") or ROOT / "build" / "bin" / "steppe"
     return subprocess.run(
-        [Path(program).resolve(), *map(str, arguments)],
+        [PROGRAM, *map(str, arguments)],
         env=os.environ | (env or {}),
         cwd=cwd,
         capture_output=True,

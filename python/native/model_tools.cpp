@@ -6,6 +6,7 @@
 
 #include "bindings.h"
 #include "steppe/check.h"
+#include "steppe/compile.h"
 #include "steppe/measure.h"
 
 namespace steppe::python {
@@ -83,14 +84,40 @@ nb::dict check_model(const Model& model, const nb::dict& feed, std::string_view 
   return result;
 }
 
+std::vector<std::vector<NamedTensor>> feeds_from_python(const nb::list& feeds) {
+  std::vector<std::vector<NamedTensor>> cases;
+  for (const nb::handle feed : feeds) cases.push_back(feed_from_python(nb::cast<nb::dict>(feed)));
+  return cases;
+}
+
+nb::dict compile_model(const Model& model, const nb::list& targets, std::string_view precision,
+                       const nb::bytes& cache_dir, const nb::list& keep_fp32, const nb::list& feeds) {
+  const CompileOptions options{names_from_python(targets), parse_precision(precision),
+                               std::string(cache_dir.c_str(), cache_dir.size()), names_from_python(keep_fp32)};
+  const std::vector<std::vector<NamedTensor>> examples = feeds_from_python(feeds);
+  const CompileSummary summary = unlocked([&] { return compile_kernels(model, options, examples); });
+  nb::list guards;
+  for (const ExplainedReadback& guard : summary.guards) {
+    nb::dict entry;
+    entry["node"] = describe_node(guard.node);
+    entry["reason"] = to_python(guard.reason);
+    guards.append(entry);
+  }
+  nb::dict result;
+  result["cache_dir"] = to_python(summary.cache_dir);
+  result["kernels_compiled"] = summary.kernels_compiled;
+  result["kernels_from_cache"] = summary.kernels_from_cache;
+  result["guards"] = guards;
+  return result;
+}
+
 Profile profile_model(const Model& model, const nb::list& feeds, std::string_view device, std::string_view precision,
                       const nb::list& keep_fp32, int threads, std::int64_t runs, bool without_copies) {
   const ProfileOptions options{
       {parse_device(device), parse_precision(precision), threads, {}, 0, names_from_python(keep_fp32)},
       runs,
       without_copies};
-  std::vector<std::vector<NamedTensor>> cases;
-  for (const nb::handle feed : feeds) cases.push_back(feed_from_python(nb::cast<nb::dict>(feed)));
+  const std::vector<std::vector<NamedTensor>> cases = feeds_from_python(feeds);
   return unlocked([&] { return profile(model, cases, options); });
 }
 
@@ -98,6 +125,7 @@ Profile profile_model(const Model& model, const nb::list& feeds, std::string_vie
 
 void bind_model_tools(nb::module_& module) {
   module.def("write_shapes", write_shapes_of);
+  module.def("compile_kernels", compile_model);
   module.def("profile", profile_model);
   module.def("extract", extract_from);
   module.def("check", check_model, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());

@@ -6,6 +6,7 @@
 #include "bindings.h"
 #include "steppe/device.h"
 #include "steppe/random.h"
+#include "steppe/progress.h"
 
 namespace steppe::python {
 namespace {
@@ -74,6 +75,8 @@ NB_MODULE(_native, module) {
   // A session that a daemon thread or a cycle holds at exit is no leak that a user could act on.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate_error);
+  steppe::show_progress(true);
+  module.def("show_progress", steppe::show_progress);
   module.def("version", steppe::version);
   module.def("gpu_problem", [] { return to_python(gpu_problem()); });
   module.def("quote", [](nb::handle text) { return steppe::quote(from_python(text)); });

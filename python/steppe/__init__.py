@@ -12,7 +12,8 @@ from ._compatibility import (
 )
 from ._explain import explain
 from ._model import ModelMetadata, NodeArg
-from ._model_tools import check, extract, profile, write_shapes
+from ._model_tools import check, compile_kernels, extract, profile, write_shapes
+from ._native import show_progress
 from ._options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
 from ._providers import get_all_providers, get_available_providers, get_device
 from ._reports import Diff, Profile, diff, load_profile
@@ -37,6 +38,7 @@ __all__ = [
     "SteppeError",
     "__version__",
     "check",
+    "compile_kernels",
     "diff",
     "errors",
     "explain",
@@ -46,6 +48,7 @@ __all__ = [
     "get_device",
     "load_profile",
     "profile",
+    "show_progress",
     "write_shapes",
 ]
 # Only programs written for ONNX Runtime need these.

@@ -1,4 +1,4 @@
-"""What `steppe shapes`, `extract`, `check` and `profile` do."""
+"""What `steppe shapes`, `extract`, `check`, `compile` and `profile` do."""
 
 from __future__ import annotations
 
@@ -29,6 +29,10 @@ def _tensors(model: _native.Model, feed: Feed) -> dict[str, _native.Tensor]:
         )
     types = {name: dtype for name, dtype, _ in model.inputs() + model.optional_inputs()}
     return {name: _arrays.to_tensor(value, name, types.get(name)) for name, value in feed.items()}
+
+
+def _feeds(model: _native.Model, feeds: Feed | Sequence[Feed]) -> list[dict[str, _native.Tensor]]:
+    return [_tensors(model, feed) for feed in (feeds if isinstance(feeds, Sequence) else [feeds])]
 
 
 def write_shapes(
@@ -74,6 +78,26 @@ def check(
     return _native.check(opened, feed, device, precision, node_names(keep_fp32, "keep_fp32"), tolerance)
 
 
+def compile_kernels(
+    model: ModelSource,
+    *,
+    target: str | Sequence[str] = (),
+    cache_dir: str | os.PathLike[str] = "",
+    precision: str = "tf32",
+    keep_fp32: NodeNames | None = None,
+    examples: Feed | Sequence[Feed] = (),
+) -> dict[str, Any]:
+    """Fills a kernel cache for a chip such as "sm_89", or several, so that loading compiles nothing. Needs no GPU.
+
+    Returns the `cache_dir`, the counts `kernels_compiled` and `kernels_from_cache`, and the `guards`: values of a call
+    that the kernels depend on. If there are any, `examples` should hold a feed for each value that calls will have.
+    """
+    opened = open_model(model)
+    targets = target.split(",") if isinstance(target, str) else list(target)
+    kept = node_names(keep_fp32, "keep_fp32")
+    return _native.compile_kernels(opened, targets, precision, _output_path(cache_dir), kept, _feeds(opened, examples))
+
+
 def profile(
     model: ModelSource,
     input_feed: Feed | Sequence[Feed],
@@ -91,6 +115,6 @@ def profile(
     on the GPU.
     """
     opened = open_model(model)
-    feeds = [_tensors(opened, feed) for feed in (input_feed if isinstance(input_feed, Sequence) else [input_feed])]
+    feeds = _feeds(opened, input_feed)
     kept = node_names(keep_fp32, "keep_fp32")
     return Profile(_native.profile(opened, feeds, device, precision, kept, threads, runs or 0, bool(without_copies)))

@@ -5,6 +5,7 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <fstream>
 #include <sstream>
@@ -15,6 +16,8 @@
 #include "base/parallel.h"
 #include "base/switches.h"
 #include "base/system.h"
+#include "base/terminal.h"
+#include "base/text.h"
 #include "cuda/compiler.h"
 
 namespace steppe::cuda {
@@ -114,11 +117,25 @@ std::vector<std::string> KernelCache::fetch(const std::vector<const KernelSource
     }
   }
   std::sort(missing.begin(), missing.end(), [](const Missing& a, const Missing& b) { return a.effort > b.effort; });
+  if (missing.empty()) return cubins;
+  ProgressLine progress("Compiling " + counted(std::ssize(missing), "kernel"));
+  std::atomic<int> done = 0;
   for_each_in_parallel(missing.size(), [&](std::size_t i) {
     cubins[missing[i].index] = compile(*sources[missing[i].index], missing[i].key);
+    progress.advance_to(++done / static_cast<double>(missing.size()));
   });
   compiled_ += static_cast<std::int64_t>(missing.size());
   return cubins;
+}
+
+void KernelCache::fill(const std::vector<const KernelSource*>& sources) {
+  if (folder_.empty()) fail(ErrorKind::kInvalidArgument, "name a folder for the kernel cache, since there is no $HOME");
+  std::error_code problem;
+  fs::create_directories(folder_, problem);
+  if (problem)
+    fail(ErrorKind::kNoSuchFile, "cannot make the folder {}: {}", quote(folder_.string()), problem.message());
+  must_write_ = true;
+  fetch(sources);
 }
 
 std::optional<std::string> KernelCache::read(const std::string& key) const {
@@ -156,6 +173,7 @@ bool KernelCache::try_to_write(const std::string& name, const std::string& bytes
     write_file_atomically(folder_ / name, bytes);
     return true;
   } catch (const Error&) {
+    if (must_write_) throw;
     return false;
   }
 }

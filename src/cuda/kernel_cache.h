@@ -10,7 +10,7 @@
 
 namespace steppe::cuda {
 
-/// Turns sources into cubins for one chip, and keeps them in a folder. Trouble with the folder only costs time.
+/// Turns sources into cubins for one chip, and keeps them in a folder. For a session, trouble with it only costs time.
 ///
 /// An entry is `KEY.cubin`, which ends in a checksum and appears by atomic rename. For people, `KEY.cu` holds its
 /// source and `KEY.log` any warnings.
@@ -23,6 +23,9 @@ class KernelCache {
   std::string key_of(const KernelSource& source) const;
   /// A cubin for each of `sources`, which should be distinct. Those that the folder lacks are compiled on all cores.
   std::vector<std::string> fetch(const std::vector<const KernelSource*>& sources);
+  /// Leaves all of `sources` in the folder, or fails.
+  void fill(const std::vector<const KernelSource*>& sources);
+  const std::filesystem::path& folder() const { return folder_; }
   /// How many sources have gone through NVRTC.
   std::int64_t compiled() const { return compiled_; }
 
@@ -36,6 +39,7 @@ class KernelCache {
   std::vector<std::string> options_;
   std::string toolchain_;
   std::int64_t compiled_ = 0;
+  bool must_write_ = false;
 };
 
 /// The sources of `routines`, each text once.

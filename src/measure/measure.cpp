@@ -6,6 +6,7 @@
 
 #include "base/fail.h"
 #include "base/system.h"
+#include "base/terminal.h"
 #include "measure/recorder.h"
 #include "onnx/model.h"
 #include "steppe/device.h"
@@ -140,7 +141,10 @@ Profile profile(const Model& model, const std::vector<std::vector<NamedTensor>>&
       if (options.runs > 0) return runs < options.runs;
       return runs < kLeastRuns || (runs < kUsualMostRuns && RunLog::now() - start < kSecond);
     };
+    ProgressLine progress("Profiling");
     for (std::int64_t runs = 0; wants_more(runs); ++runs) {
+      progress.advance_to(static_cast<double>(runs) /
+                          static_cast<double>(options.runs > 0 ? options.runs : kUsualMostRuns));
       // The device has stood idle while the last run was written down, so the first call is not timed.
       caller.call();
       result.unprofiled_us.push_back(static_cast<double>(caller.call()) / 1e3);

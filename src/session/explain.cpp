@@ -7,6 +7,7 @@
 #include "base/fail.h"
 #include "cpu/executable.h"
 #include "cuda/backend.h"
+#include "session/dry_run.h"
 #include "session/interface.h"
 #include "session/specialisation.h"
 #include "steppe/device.h"
@@ -48,57 +49,6 @@ std::vector<NamedTensor> stand_ins(const ModelInfo& info, const Interface& inter
   return inputs;
 }
 
-struct DependsOnData {};
-
-/// Takes a plan's steps only to see how far the arena reaches.
-class DryMachine final : public Machine {
- public:
-  void* arena(std::size_t /*offset*/, std::size_t end) override {
-    reach_ = std::max(reach_, end);
-    return nullptr;
-  }
-  void* allocate(int /*buffer*/, std::size_t /*bytes*/) override { return nullptr; }
-  void launch(const step::Launch& /*launch*/) override {}
-  void upload(const Tensor& /*tensor*/, void* /*to*/) override {}
-  void read_back(const void* /*from*/, void* /*to*/, std::size_t /*bytes*/) override { throw DependsOnData{}; }
-
-  void copy(const void* /*from*/, void* /*to*/, std::size_t /*bytes*/) override {}
-  bool takes_both_branches(const step::If& /*branch*/) override { return true; }
-
-  std::int64_t reach() const { return static_cast<std::int64_t>(reach_); }
-
- private:
-  std::size_t reach_ = 0;
-};
-
-bool reads_back(const Step& step) { return std::holds_alternative<step::Readback>(step.action); }
-
-/// Throws as a run would when the shapes need another plan.
-void measure_arena(const Plan& plan, const std::vector<Tensor>& inputs, Explanation& explanation) {
-  try {
-    if (std::ranges::any_of(plan.graph->input_symbols, &InputSymbol::is_element) ||
-        std::ranges::any_of(plan.setup, reads_back) ||
-        (!plan.target.is_gpu() &&
-         std::ranges::any_of(plan.kernels, [](const Kernel& kernel) { return kernel.head->defined_count() >= 0; })) ||
-        std::ranges::any_of(plan.steps,
-                            [](const Step& next) { return std::holds_alternative<step::Turn>(next.action); })) {
-      throw DependsOnData{};
-    }
-    Frame frame(plan);
-    bind_inputs(plan, inputs, frame);
-    frame.values.fetch_counts_with([]() -> const std::int64_t* { throw DependsOnData{}; });
-    DryMachine machine;
-    walk(plan, plan.steps, frame, machine);
-    explanation.arena_bytes = machine.reach();
-  } catch (const DependsOnData&) {
-    explanation.arena_problem = "it depends on data";
-  } catch (const Error& error) {
-    if (error.kind() == ErrorKind::kInternal) throw;
-    const std::string_view message = error.what();
-    explanation.arena_problem = message.substr(0, message.find('\n'));
-  }
-}
-
 /// The plan that a run on inputs of these shapes would reach, as far as their shapes alone decide.
 Plan plan_for(const Model& model, Feed feed, Target target, Explanation& explanation) {
   while (true) {
@@ -108,7 +58,9 @@ Plan plan_for(const Model& model, Feed feed, Target target, Explanation& explana
       continue;
     }
     try {
-      measure_arena(plan, feed.tensors, explanation);
+      const DryRun run = dry_run(plan, feed.tensors);
+      explanation.arena_bytes = run.arena_bytes;
+      explanation.arena_problem = run.problem;
       return plan;
     } catch (const GuardMiss& miss) {
       learn(miss, feed.assumptions);

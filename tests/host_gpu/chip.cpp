@@ -20,8 +20,11 @@ std::vector<Chip> read_chips() {
   std::istringstream names(setting ? setting : "sm_90");
   std::vector<Chip> found;
   for (std::string name; std::getline(names, name, ',');) {
+    const std::size_t colon = name.find(':');
     for (const Chip& chip : kKnown) {
-      if (name == chip.name) found.push_back(chip);
+      if (name.substr(0, colon) != chip.name) continue;
+      found.push_back(chip);
+      if (colon != std::string::npos) found.back().multiprocessors = std::stoi(name.substr(colon + 1));
     }
   }
   return found;

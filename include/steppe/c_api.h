@@ -1,0 +1,117 @@
+// Steppe's C interface, for C99 and later. It is stable: releases add functions, options and constants, and change no
+// signature, value or layout that is here. Text is UTF-8 and ends in a null character.
+#ifndef STEPPE_C_API_H
+#define STEPPE_C_API_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+// NOLINTBEGIN(modernize-use-using, readability-identifier-naming): this is C.
+
+/// What a function that can fail returns. `steppe_last_error` says more.
+typedef int32_t SteppeStatus;
+enum {
+  STEPPE_OK = 0,
+  STEPPE_NO_SUCH_FILE = 1,      ///< A file is missing or cannot be read.
+  STEPPE_INVALID_MODEL = 2,     ///< The file is not ONNX, is cut off, or describes an impossible graph.
+  STEPPE_UNSUPPORTED = 3,       ///< Valid ONNX that Steppe does not run.
+  STEPPE_INVALID_ARGUMENT = 4,  ///< A wrong input or option. The session stays usable.
+  STEPPE_RUN_FAILED = 5,        ///< The data made a node fail, as a bad index does. The session stays usable.
+  STEPPE_DEVICE_FAILED = 6,     ///< The GPU, its driver or NVRTC is missing or failed.
+  STEPPE_OUT_OF_MEMORY = 7,
+  STEPPE_INTERNAL_ERROR = 8  ///< A bug in Steppe.
+};
+
+/// Element types, with the numbers of ONNX's TensorProto.DataType.
+enum {
+  STEPPE_FLOAT32 = 1,
+  STEPPE_UINT8 = 2,
+  STEPPE_INT8 = 3,
+  STEPPE_UINT16 = 4,
+  STEPPE_INT16 = 5,
+  STEPPE_INT32 = 6,
+  STEPPE_INT64 = 7,
+  STEPPE_BOOL = 9,
+  STEPPE_FLOAT16 = 10,
+  STEPPE_FLOAT64 = 11,
+  STEPPE_UINT32 = 12,
+  STEPPE_UINT64 = 13,
+  STEPPE_BFLOAT16 = 16
+};
+
+/// Devices. GPU n is `STEPPE_CUDA + n`.
+enum { STEPPE_CPU = 0, STEPPE_CUDA = 1 };
+
+/// A type, a rank or an extent that a model's file leaves open.
+enum { STEPPE_OPEN = -1 };
+
+/// Describes a dense row-major array, and owns nothing.
+typedef struct SteppeTensor {
+  const char* name;
+  void* data;
+  const int64_t* shape;
+  int32_t rank;
+  int32_t type;
+  int32_t device;
+} SteppeTensor;
+
+/// The keys are "device", "precision", "threads", "cache_dir", "gpu_mem_limit" and "keep_fp32".
+typedef struct SteppeOption {
+  const char* key;
+  const char* value;
+} SteppeOption;
+
+/// A model made ready for one device. Several threads may run it at once.
+typedef struct SteppeSession SteppeSession;
+/// The results of one run. They may outlive their session.
+typedef struct SteppeOutputs SteppeOutputs;
+
+/// Such as "0.1.0".
+const char* steppe_version(void);
+/// The message of this thread's latest failure, which lasts until its next; "" if it has had none.
+const char* steppe_last_error(void);
+
+/// Loads an ONNX file. On failure, `*session` is null.
+SteppeStatus steppe_session_open(const char* path, const SteppeOption* options, size_t option_count,
+                                 SteppeSession** session);
+/// The same, from a copy of a file's bytes.
+SteppeStatus steppe_session_from_bytes(const void* bytes, size_t size, const SteppeOption* options, size_t option_count,
+                                       SteppeSession** session);
+/// No run may be under way. Null is allowed.
+void steppe_session_release(SteppeSession* session);
+
+/// Where the session runs.
+int32_t steppe_session_device(const SteppeSession* session);
+/// A required input as the file declares it, with no data; null past the last. It lasts as long as the session.
+const SteppeTensor* steppe_session_input(const SteppeSession* session, size_t index);
+/// The same, for an output.
+const SteppeTensor* steppe_session_output(const SteppeSession* session, size_t index);
+/// A count since the session was made, such as "kernels_compiled".
+SteppeStatus steppe_session_stat(const SteppeSession* session, const char* name, int64_t* value);
+
+/// Runs the model and waits. Inputs are only read, from host memory or the session's GPU.
+///
+/// With no requests, it gives every output, in host memory. Otherwise each request names an output and its device. One
+/// with data, which must have the output's type and shape, is filled; one with none gets new memory.
+/// On failure, `*outputs` is null.
+SteppeStatus steppe_session_run(const SteppeSession* session, const SteppeTensor* inputs, size_t input_count,
+                                const SteppeTensor* requests, size_t request_count, SteppeOutputs** outputs);
+/// In the order of the requests, or else of the model; null past the last. It lasts as long as `outputs`.
+const SteppeTensor* steppe_outputs_get(const SteppeOutputs* outputs, size_t index);
+/// Null is allowed.
+void steppe_outputs_release(SteppeOutputs* outputs);
+
+/// Copies between two tensors of one type and shape, on any devices, and waits for the copy. Their names are not read.
+SteppeStatus steppe_copy(const SteppeTensor* from, const SteppeTensor* to);
+
+// NOLINTEND(modernize-use-using, readability-identifier-naming)
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+
+#endif

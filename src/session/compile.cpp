@@ -1,0 +1,147 @@
+#include "steppe/compile.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "base/system.h"
+#include "cpu/executable.h"
+#include "cuda/backend.h"
+#include "cuda/precompiler.h"
+#include "onnx/random_key.h"
+#include "session/dry_run.h"
+#include "session/interface.h"
+#include "session/random_keys.h"
+#include "session/specialisation.h"
+
+namespace steppe {
+namespace {
+
+/// Two for each chip, since the driver decides whether a graph can hold an If. What else tells one chip's cards apart,
+/// their number of multiprocessors, bears only on launches.
+std::vector<Target> targets_of(const CompileOptions& options) {
+  std::vector<Target> chips;
+  for (const std::string& chip : options.targets) chips.push_back(cuda::target_of_chip(chip, options.precision));
+  if (chips.empty()) {
+    const std::optional<int> gpu = first_usable_gpu();
+    if (!gpu) {
+      fail(ErrorKind::kInvalidArgument, "name a target, such as sm_89, since no GPU is usable here: {}",
+           system_info().problem);
+    }
+    chips.push_back(cuda::target_of_device(*gpu, options.precision));
+  }
+  std::vector<Target> targets;
+  for (Target& chip : chips) {
+    chip.keep_fp32 = options.keep_fp32;
+    for (const bool has_conditional_nodes : {true, false}) {
+      chip.has_conditional_nodes = has_conditional_nodes;
+      targets.push_back(chip);
+    }
+  }
+  return targets;
+}
+
+/// Visits the plans that a session's `PlanCache` would make, and gathers their kernels.
+class PlanTour {
+ public:
+  PlanTour(const onnx::Model& model, std::vector<Target> targets) : model_(model), targets_(std::move(targets)) {}
+
+  void load() {
+    onnx::Assumptions assumptions;
+    while (visit(assumptions, false).graph->is_partial) {
+      try {
+        on_cpu(assumptions);
+        return;  // The next guard waits for a call.
+      } catch (const GuardMiss& miss) {
+        learn(miss, assumptions);
+      }
+    }
+  }
+
+  void call(Feed feed, const std::vector<Destination>& outputs) {
+    if (onnx::needs_random_key(model_)) feed.tensors.push_back(RandomKeys().next());
+    for (bool wide_indices = false;;) {
+      Plan plan = visit(feed.assumptions, wide_indices);
+      if (!Ties(*plan.graph).hold_for(feed.tensors)) {
+        feed.assumptions.tie_named_dimensions = false;
+        continue;
+      }
+      try {
+        dry_run(plan, feed.tensors);
+        // Guards come from the importer, so the CPU meets the same ones as a GPU would.
+        if (plan.graph->is_partial) on_cpu(feed.assumptions)->run(feed.tensors, outputs);
+        return;
+      } catch (const GuardMiss& miss) {
+        learn(miss, feed.assumptions);
+      } catch (const NeedsWideIndices&) {
+        expect(!wide_indices, "64-bit indices serve any tensor");
+        wide_indices = true;
+        feed.assumptions.guards.clear();
+      }
+    }
+  }
+
+  CompileSummary compile_into(const std::filesystem::path& folder) const {
+    CompileSummary summary = kernels_.fill(folder);
+    summary.guards = guards_;
+    return summary;
+  }
+
+ private:
+  /// Returns the plan for one of the targets.
+  Plan visit(const onnx::Assumptions& assumptions, bool wide_indices) {
+    std::optional<Plan> plan;
+    for (Target target : targets_) {
+      target.wide_indices = target.wide_indices || wide_indices;
+      kernels_.add(plan.emplace(specialise(model_, assumptions, target)));
+    }
+    note_guards(*plan);
+    return std::move(*plan);
+  }
+
+  void note_guards(const Plan& plan) {
+    for (const Step& next : plan.steps) {
+      const auto* guard = std::get_if<step::Guard>(&next.action);
+      if (guard == nullptr) continue;
+      ExplainedReadback found{{}, guard->node->as<prim::Guard>()->reason};
+      if (!guard->node->sources.empty()) {
+        const Source& source = plan.graph->sources[guard->node->sources.front()];
+        found.node = {source.name, source.op_type};
+      }
+      const auto is_same = [&](const ExplainedReadback& known) { return known.node.name == found.node.name; };
+      if (std::ranges::none_of(guards_, is_same)) guards_.push_back(std::move(found));
+    }
+  }
+
+  /// Its setup steps settle the guards on constants.
+  std::unique_ptr<Executable> on_cpu(const onnx::Assumptions& assumptions) const {
+    return cpu::make_executable(specialise(model_, assumptions, {}), core_count());
+  }
+
+  const onnx::Model& model_;
+  std::vector<Target> targets_;
+  cuda::Precompiler kernels_;
+  std::vector<ExplainedReadback> guards_;
+};
+
+}  // namespace
+
+CompileSummary compile_kernels(const Model& model, const CompileOptions& options,
+                               const std::vector<std::vector<NamedTensor>>& examples) {
+  PlanTour tour(model.parsed(), targets_of(options));
+  onnx::require_supported(model.parsed());
+  const std::vector<ValueInfo>& inputs = model.info().inputs;
+  const auto unranked = std::ranges::find_if(inputs, [](const ValueInfo& input) { return !input.shape; });
+  if (unranked == inputs.end()) {
+    tour.load();
+  } else if (examples.empty()) {
+    fail(ErrorKind::kInvalidArgument,
+         "the kernels depend on the rank of input {}, which the file leaves open; give an example of it",
+         quote(unranked->name));
+  }
+  const Interface interface(model.info(), Device::cpu());
+  for (const std::vector<NamedTensor>& example : examples)
+    tour.call(interface.arrange(example), interface.all_to_host());
+  return tour.compile_into(options.cache_dir);
+}
+
+}  // namespace steppe

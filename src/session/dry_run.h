@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plan/plan.h"
+
+namespace steppe {
+
+struct DryRun {
+  std::optional<std::int64_t> arena_bytes;
+  std::string problem;  ///< Why there is no size: it depends on data, or the model cannot take the shapes.
+};
+
+/// Takes a plan's steps without its kernels, as far as the shapes of `inputs` alone decide them. Throws as a run would
+/// when those shapes need another plan. It adds to `plan.shapes`.
+DryRun dry_run(Plan& plan, const std::vector<Tensor>& inputs);
+
+}  // namespace steppe
