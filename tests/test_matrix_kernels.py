@@ -109,11 +109,12 @@ def test_the_kernels_of_other_chips_are_exact(gpu, name, precision, monkeypatch)
     check_product(PRODUCTS[name], gpu, precision, monkeypatch)
 
 
-def attention(masked):
+def attention(masked, zeroes_nans=False):
     scores = op("Mul", op("MatMul", "q", op("Transpose", "k", perm=[0, 1, 3, 2])), f32(0.2))
     if masked:
         scores = op("Add", scores, op("Unsqueeze", "mask", i64([1, 2])))
-    return op("MatMul", op("Softmax", scores, axis=-1), "v")
+    weights = op("Softmax", scores, axis=-1)
+    return op("MatMul", op("Where", op("IsNaN", weights), f32(0), weights) if zeroes_nans else weights, "v")
 
 
 HEADS = {"15": (15, 15, False), "64 masked": (64, 64, True), "40 to 24": (40, 24, True), "128": (128, 128, False)}
@@ -141,3 +142,15 @@ def test_attention_takes_any_length(gpu, name, precision, monkeypatch):
         feed["mask"][1:] = np.finfo(np.float32).min
         feeds.append(feed)
     check_tiles(model, feeds, gpu, precision, monkeypatch, tolerance=5e-3)
+
+
+def test_attention_gives_zeros_where_pytorch_clears_a_softmax_of_nans(gpu, monkeypatch):
+    shapes = {"q": (4, 1, 3, 16), "k": (4, 1, 80, 16), "v": (4, 1, 80, 16), "mask": (4, 80)}
+    model, _ = model_of([attention(True, zeroes_nans=True)], {k: (np.float32, v) for k, v in shapes.items()}, 21)
+    (kernel,) = steppe.explain(model.SerializeToString(), target="sm_90")["kernels"]
+    assert kernel["kind"] == "attention"
+    feed = {k: random_array(shape, seed=seed) for seed, (k, shape) in enumerate(shapes.items())}
+    feed["mask"][0, :70] = feed["mask"][1] = -np.inf
+    feed["mask"][2, 5], feed["mask"][3, 75] = np.inf, np.nan
+    feed["q"][0, 0, 1, 0] = feed["v"][3, 0, 9, 2] = np.nan
+    check_tiles(model, [feed], gpu, "tf32", monkeypatch, tolerance=5e-3)

@@ -5,7 +5,7 @@ import pytest
 
 import steppe
 from operator_cases import Table, f32, i64, model_of, noise, op
-from support import run_program
+from support import model_from_text, run_program
 
 
 def kernels(table, target="sm_90"):
@@ -100,3 +100,30 @@ def test_nvrtc_compiles_each_kind_of_kernel(target, precision, tmp_path):
     assert result.returncode == 0, result.stderr
     assert all(cubin.stat().st_size > 1000 for cubin in (tmp_path / "cache").rglob("*.cubin"))
     assert len(list((tmp_path / "cache").rglob("*.cubin"))) >= 3
+
+
+def plan_of_text(text):
+    return steppe.explain(model_from_text(text).SerializeToString(), target="sm_90")["kernels"]
+
+
+@pytest.mark.parametrize("keys", ["y = Concat<axis=2>(past, x)", "y = Flatten<axis=1>(x)"])
+def test_a_softmax_over_keys_is_one_kernel(keys):
+    """Whether they are a cache and new tokens, or as many pixels as there are queries."""
+    scores = "t = Transpose<perm=[1,0]>(y) s = Mul(y, t)" if "Flatten" in keys else "s = Identity(y)"
+    plan = plan_of_text(f"g (float[1,H,W] x, float[1,H,P] past) => (p) {{ {keys} {scores} p = Softmax(s) }}")
+    assert [kernel["kind"] for kernel in plan].count("row") == 1
+
+
+def test_a_cache_is_copied_once():
+    text = """g (float[1,L,4,8] x, float[1,4,P,8] past) => (float[1,4,T,8] present) {
+        y = Softmax(x)  new = Transpose<perm=[0,2,1,3]>(y)  present = Concat<axis=2>(past, new) }"""
+    outputs = [kernel["output"] for kernel in plan_of_text(text)]
+    assert sum("P" in output for output in outputs) == 1, outputs
+
+
+def test_a_whole_slice_keeps_an_extent_that_was_read_back():
+    text = """g (float[N] x) => (float[M] y) <float zero = {0}, float one = {1}, int64[1] start = {0}> {
+        total = ReduceSum<keepdims=0>(x)  count = Cast<to=7>(total)  first = Cast<to=7>(zero)  step = Cast<to=7>(one)
+        steps = Range(first, count, step)  end = Shape(steps)  all = Slice(steps, start, end)  sum = Add(all, steps)
+        y = Cast<to=1>(sum) }"""
+    assert "min(" not in plan_of_text(text)[-1]["output"]

@@ -258,7 +258,10 @@ Value Builder::concat(Values parts, int axis) {
     part = relabel(part, own);
   }
   if (parts.size() == 1) return parts[0];
-  const Axes order = leading_order(parts, shape).value_or(axis_range(0, parts[0].rank()));
+  // An input that grows along the axis is a cache, which is larger than what joins it and leaves as it came.
+  const bool has_cache =
+      std::ranges::any_of(parts, [&](Value part) { return part->is<prim::Input>() && !part.dim(axis).is_constant(); });
+  const Axes order = (has_cache ? std::nullopt : leading_order(parts, shape)).value_or(axis_range(0, parts[0].rank()));
   for (Value& part : parts) part = transpose(part, order);
   const Axes back = inverse(order);
   return transpose(add(prim::Concat{back[axis]}, std::move(parts), dtype, permuted(shape, order)), back);

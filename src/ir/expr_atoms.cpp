@@ -120,7 +120,7 @@ Expr divide_by_positive(const Expr& a, const Expr& b) {
 }
 
 bool provably_at_most(const Expr& a, const Expr& b) {
-  if (a.range().high <= b.range().low) return true;
+  if (a == b || a.range().high <= b.range().low) return true;
   if (is_tame(a) && is_tame(b) && (b - a).range().low >= 0) return true;
   if (a.has(Origin::kCount) && a.node()->extent == b + 1) return true;
   const auto is_extreme_of = [](const Expr& extreme, Kind kind, const Expr& operand) {

@@ -27,6 +27,15 @@ bool is_stack_product(Value value) {
   return a.rank() == value->inputs[1].rank() || a.size() == a.dim(-2) * a.dim(-1);
 }
 
+/// Whether it is Where(IsNaN(x), 0, x), which PyTorch puts after a masked softmax for the queries that see no key.
+bool zeroes_nans(Value value) {
+  if (!value->is_map(MapOp::kSelect) || uniform_constant(value->inputs[1]) != 0) return false;
+  const Value x = value->inputs[2];
+  const Value is_nan = value->inputs[0];
+  return is_nan->is_map(MapOp::kNot) && is_nan->inputs[0]->is_map(MapOp::kEqual) &&
+         is_nan->inputs[0]->inputs == Values{x, x} && x.shape() == value.shape();
+}
+
 class Matcher {
  public:
   explicit Matcher(Rewriter& rewriter) : r_(rewriter), b_(rewriter.builder()) {}
@@ -35,6 +44,7 @@ class Matcher {
     if (!is_stack_product(value) || !fits_head(value.dim(-1)) || !uses_tensor_cores(value.dtype(), r_.target()))
       return {};
     taken_.clear();
+    nan_weight_ = {};
     const Value scores = softmax_input(value->inputs[0]);
     Values path;
     if (!scores || !find_product(scores, path) || path.back().dtype() != value.dtype()) return {};
@@ -65,7 +75,9 @@ class Matcher {
     for (auto step = path.rbegin() + 1; step != path.rend(); ++step) {
       if ((*step)->is<prim::Map>()) result = add_map(*step, result, *(step - 1));
     }
-    return b_.add(prim::Attention{}, {q, k, stacked(r_[value->inputs[1]]), result}, value.dtype(), value.shape());
+    Values inputs{q, k, stacked(r_[value->inputs[1]]), result};
+    if (nan_weight_) inputs.push_back(r_[nan_weight_]);
+    return b_.add(prim::Attention{}, std::move(inputs), value.dtype(), value.shape());
   }
 
  private:
@@ -95,11 +107,18 @@ class Matcher {
   }
 
   Value softmax_input(Value weights) {
-    while ((weights->is_map(MapOp::kCast) && is_float(weights->inputs[0].dtype())) || regroups_batch(weights)) {
-      if (!take(weights, 1)) return {};
-      weights = weights->inputs[0];
+    std::size_t users = 1;
+    while ((weights->is_map(MapOp::kCast) && is_float(weights->inputs[0].dtype())) || regroups_batch(weights) ||
+           zeroes_nans(weights)) {
+      if (!take(weights, users)) return {};
+      users = zeroes_nans(weights) ? 2 : 1;
+      if (users == 2) {
+        if (!take(weights->inputs[0], 1) || !take(weights->inputs[0]->inputs[0], 1)) return {};
+        nan_weight_ = weights->inputs[1];
+      }
+      weights = weights->inputs.back();
     }
-    if (!weights->is_map(MapOp::kDiv) || !take(weights, 1)) return {};
+    if (!weights->is_map(MapOp::kDiv) || !take(weights, users)) return {};
     const Value powers = weights->inputs[0];
     if (!powers->is_map(MapOp::kExp) || !take(powers, 2) || !take_row_reduce(weights->inputs[1], MapOp::kAdd, powers)) {
       return {};
@@ -148,6 +167,7 @@ class Matcher {
   Rewriter& r_;
   Builder& b_;
   Values taken_;
+  Value nan_weight_;
 };
 
 /// A product with a constant matrix that only an attention reads, perhaps after a bias.

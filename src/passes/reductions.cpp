@@ -24,9 +24,11 @@ std::int64_t chunk_length(Value value) {
   if (length.range().high <= chunk * kChunksAlone || value.size().range().low >= kManyResults) return 0;
   if (length.is_constant()) return chunk;
   // An open length is most likely long when it is an image's area or all of a tensor, and short when it is a
-  // sequence's length.
-  const bool is_sequence = reduce.axes.size() == 1 && value.size() != 1 && length.node()->kind != ExprNode::Kind::kSum;
-  return is_sequence ? 0 : chunk;
+  // sequence's length, or a sum of those. Nor is it worth cutting if the rows are as many as they are long.
+  const auto is_one_extent = [](const Term& term) { return term.coefficient == 1 && term.factors.size() == 1; };
+  const bool is_sequence =
+      std::ranges::all_of(length.terms(), is_one_extent) || std::ranges::count(value.shape(), length) != 0;
+  return reduce.axes.size() == 1 && value.size() != 1 && is_sequence ? 0 : chunk;
 }
 
 Value split(Rewriter& r, Value value, std::int64_t chunk) {

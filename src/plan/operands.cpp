@@ -57,7 +57,7 @@ bool magnifies_rounding(const Node& node) {
 }  // namespace
 
 bool reads_directly(Value anchor, int input, const Target& target) {
-  if (anchor->is<prim::Attention>()) return input != kScoresInput;
+  if (anchor->is<prim::Attention>()) return input < kScoresInput;
   return anchor->is<prim::PackedConv>() || !target.is_gpu();
 }
 

@@ -59,10 +59,12 @@ class AttentionRoutine final : public GeneratedRoutine {
     bytes_per_key_ = 2 * (divide_up(depth * bytes, 32) * 32 + divide_up(width, 16) * 16 * bytes + 32 + column_bytes_);
     tiles_ = {{64 * bytes_per_key_ <= std::min(kSharedBudget, target_.shared_bytes_per_block) ? 64 : 32, 1, 1}};
     if (aligned && depth <= 64 && width <= 64) tiles_.push_back(bytes == 2 ? Tile{32, 1, 5} : Tile{32, 2, 2});
+    const bool zeroes_nans = attention->inputs.size() > 4;
     for (const Tile& tile : tiles_) {
-      add_source({"attention.cuh", "AttentionProblem problem;", support, fmt::format("{}, {}", kThreads, tile.sharers),
-                  fmt::format("  Attention<{}, {}, {}, {}, {}, {}, Arguments, Offsets, Score, Epilogue>(args).run();\n",
-                              device_type(dtype), depth, width, tile.keys, tile.fragments, aligned)});
+      add_source(
+          {"attention.cuh", "AttentionProblem problem;", support, fmt::format("{}, {}", kThreads, tile.sharers),
+           fmt::format("  Attention<{}, {}, {}, {}, {}, {}, {}, Arguments, Offsets, Score, Epilogue>(args).run();\n",
+                       device_type(dtype), depth, width, tile.keys, tile.fragments, aligned, zeroes_nans)});
     }
   }
 

@@ -7,9 +7,10 @@
 namespace steppe {
 
 /// `T` is Float16, or float for tf32. Each of a block's 4 warps has `kFragments` times 16 queries. With `kAligned`,
-/// rows start and end at multiples of 16 bytes. `Offsets` says where a head's matrices start.
-template <class T, int kDepth, int kWidth, int kKeys, int kFragments, bool kAligned, class Arguments, class Offsets,
-          class Score, class Epilogue>
+/// rows start and end at multiples of 16 bytes. `Offsets` says where a head's matrices start. With `kZeroesNans`, a
+/// row whose softmax is NaN has weights of zero: its total alone takes the NaN, so that its sums can be scaled by 0.
+template <class T, int kDepth, int kWidth, int kKeys, int kFragments, bool kAligned, bool kZeroesNans, class Arguments,
+          class Offsets, class Score, class Epilogue>
 class Attention {
  public:
   STEPPE_DEVICE explicit Attention(const Arguments& args) : args_(args), p_(args.problem), batch_(blockIdx.x) {
@@ -67,6 +68,7 @@ class Attention {
 
   static STEPPE_DEVICE int lane() { return threadIdx.x % 32; }
   static STEPPE_DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
+  static STEPPE_DEVICE float usable(float weight) { return kZeroesNans ? fmaxf(weight, 0.F) : weight; }
   static STEPPE_DEVICE int key_of(int first, int j) { return first + j / 2 * 8 + lane() % 4 * 2 + j % 2; }
 
   static STEPPE_DEVICE float& score_at(Scores& scores, int row, int j) {
@@ -201,14 +203,16 @@ class Attention {
 #pragma unroll
         for (int j = 0; j < kKeys / 4; ++j) score_at(scores, i, j) -= base;
 #pragma unroll
-        for (int j = 0; j < 2 * kOctets; ++j) sums_[i / 2][j / 2][i % 2 * 2 + j % 2] *= fade;
+        for (int j = 0; j < 2 * kOctets; ++j) sums_[i / 2][j / 2][i % 2 * 2 + j % 2] *= usable(fade);
       }
     }
 #pragma unroll
     for (int n = 0; n < 2 * kFragments * kKeys / 4; ++n) {
       const int i = n % (2 * kFragments);
       float& score = score_at(scores, i, n / (2 * kFragments));
-      totals_[i] += score = quick_exp2(fmaf(score, kLog2E, shifts[i]));
+      const float weight = quick_exp2(fmaf(score, kLog2E, shifts[i]));
+      totals_[i] += weight;
+      score = usable(weight);
     }
   }
 
@@ -253,7 +257,7 @@ class Attention {
     for (int i = 0; i < 2 * kFragments; ++i) {
       float total = totals_[i] + __shfl_xor_sync(~0U, totals_[i], 1);
       total += __shfl_xor_sync(~0U, total, 2);
-      const float scale = p_.keys == 0 ? 0.F : quick_divide(1.F, total);
+      const float scale = p_.keys == 0 || (kZeroesNans && !(total > 0.F)) ? 0.F : quick_divide(1.F, total);
       const int query = first_query_ + 8 * i;
       if (query >= p_.queries) continue;
 #pragma unroll
