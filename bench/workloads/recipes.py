@@ -48,9 +48,9 @@ def tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
                 yield from tensors(attribute.g)
 
 
-def load(name: str) -> onnx.ModelProto:
+def load(name: str, skeletons: Path = SKELETONS) -> onnx.ModelProto:
     """The named workload with all its weights."""
-    model = onnx.load_from_string(lzma.decompress((SKELETONS / f"{name}.onnx.xz").read_bytes()))
+    model = onnx.load_from_string(lzma.decompress((skeletons / f"{name}.onnx.xz").read_bytes()))
     for tensor in tensors(model.graph):
         if tensor.doc_string.startswith("recipe "):
             seed, axis, transposed = map(int, tensor.doc_string.split()[1:])

@@ -1,0 +1,1 @@
+"""Architectures as the common exporters write them, with seeded weights."""
