@@ -18,3 +18,7 @@ target_link_libraries(list_operators PRIVATE steppe_engine)
 # fuzz/run.py builds this with clang's libFuzzer. Here it is only kept compiling.
 add_library(fuzz_readers OBJECT fuzz/readers.cpp)
 target_include_directories(fuzz_readers PRIVATE ../include ../src)
+
+# races/run.py builds this with ThreadSanitizer.
+add_executable(stress_threads EXCLUDE_FROM_ALL races/stress.cpp)
+target_link_libraries(stress_threads PRIVATE steppe_engine)
