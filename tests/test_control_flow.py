@@ -131,6 +131,21 @@ def test_a_branch_that_is_not_taken_cannot_fail(device):
     check(model, [SIGNS[0]] * 4, device)
 
 
+def test_a_branch_that_is_not_taken_asks_for_no_wide_plan(device):
+    model = model_from_text("""g (float[N,1] x) => (float[] y)
+        <float zero = {0}, int64[2] far = {1, 2000000000}, int64[1] flat = {-1}, int64[1] last = {-1}> {
+        total = ReduceSum<keepdims=0>(x)
+        positive = Greater(total, zero)
+        y = If(positive) <
+            then_branch = a () => (float[] p) { p = Reshape(total, flat) },
+            else_branch = b () => (float[] q) { e = Expand(x, far)  r = Reshape(e, flat)  q = Gather(r, last) }> }""")
+    session, x = open_session(model, device), f32([[1], [2], [3]])
+    for _ in range(3):
+        assert_close(session.run(None, {"x": x}), [f32([6])])
+    assert session.stats()["plans"] == 1
+    assert_close(session.run(None, {"x": -x}), [f32([-3])])
+
+
 @pytest.mark.parametrize("name", LOOPS)
 def test_loops(name, device):
     feeds = [{"x": noise(rows, 8) * 2, "n": i64(trips)} for rows, trips in [(3, 7), (1, 1), (2, 4)]]

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <exception>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -26,7 +27,10 @@ void for_each_in_parallel(std::size_t count, const std::function<void(std::size_
   };
   {
     std::vector<std::jthread> helpers;
-    for (std::size_t i = 1; i < std::min<std::size_t>(count, core_count()); ++i) helpers.emplace_back(drain);
+    try {
+      for (std::size_t i = 1; i < std::min<std::size_t>(count, core_count()); ++i) helpers.emplace_back(drain);
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the threads that did start are enough.
+    }
     drain();
   }
   if (failure) std::rethrow_exception(failure);

@@ -114,7 +114,8 @@ void ExecutionContext::record_both_branches() {
     launcher_.begin_recording(calls, stamping_);
     walk(plan_, plan_.steps, frame_, *this);
     graphs_.add({std::move(calls), frame_.addresses});
-  } catch (const Unrecordable&) {  // NOLINT(bugprone-empty-catch): these shapes go on without a graph.
+  } catch (const Unrecordable&) {      // NOLINT(bugprone-empty-catch): these shapes go on without a graph.
+  } catch (const NeedsWideIndices&) {  // NOLINT(bugprone-empty-catch): only the other branch does.
   } catch (const Error& error) {
     // The other branch may be impossible for these shapes.
     if (error.kind() == ErrorKind::kInternal) throw;

@@ -1,0 +1,13 @@
+"""Loading must not grow faster than the graph. bench/growth.py measures it up to 30,000 nodes."""
+
+import pytest
+
+from bench import growth
+
+
+@pytest.mark.parametrize("family", growth.FAMILIES)
+def test_ten_times_the_nodes_take_about_ten_times_as_long(family):
+    small, large = growth.make_model(family, 500), growth.make_model(family, 5000)
+    seconds = min(growth.measure(small, "cpu")[0] for _ in range(2))
+    # Quadratic growth would give a hundred times.
+    assert any(growth.measure(large, "cpu")[0] < 30 * seconds for _ in range(3))
