@@ -8,7 +8,7 @@ import pytest
 
 import steppe
 from operator_cases import f32, i64, is_emulated, model_of, op
-from support import assert_close, onnxruntime_outputs, open_session, random_array
+from support import assert_close, onnxruntime_outputs, open_session, raises, random_array
 
 PRECISIONS = ["tf32", "fp16", "fp32"]
 
@@ -107,6 +107,12 @@ def test_large_products_are_exact(gpu, name, precision, monkeypatch):
 def test_the_kernels_of_other_chips_are_exact(gpu, name, precision, monkeypatch):
     monkeypatch.setenv("STEPPE_NO_HOPPER_KERNELS", "1")
     check_product(PRODUCTS[name], gpu, precision, monkeypatch)
+
+
+def test_an_operand_that_is_narrowed_on_its_way_in_reports_its_overflow(gpu):
+    model, _ = model_of([op("MatMul", "x", "y")], {"x": (np.float32, [5, 16]), "y": (np.float32, [16, 8])}, 21)
+    with raises(steppe.errors.RuntimeException, "overflowed float16"):
+        open_session(model, gpu, "fp16").run(None, {"x": whole(5, 16) * 1e5, "y": whole(16, 8)})
 
 
 def attention(masked, zeroes_nans=False):

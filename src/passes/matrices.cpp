@@ -2,6 +2,7 @@
 #include <unordered_set>
 
 #include "ir/stored_order.h"
+#include "passes/matrix_units.h"
 #include "passes/pack.h"
 
 namespace steppe {
@@ -57,7 +58,20 @@ class Lowering {
     }
     if (conv.groups > 1 && weight.dim(-1) == 1) return depthwise(x, weight, conv, shape);
     if (const Value packed = packed_conv(r_, x, weight, conv, shape)) return packed;
+    if (on_gpu_ && has_kernel(x.dtype()) && conv.groups == 1) make_vectors(x, weight);
     return as_product(x, weight, conv, shape);
+  }
+
+  /// A GPU loads the channels as vectors, so they must be innermost in memory, and fill whole vectors.
+  void make_vectors(Value& x, Value& weight) {
+    const auto order = stored_order(x);
+    const Dim missing = round_up(x.dim(-1), 16 / operand_bytes(x.dtype(), r_.target())) - x.dim(-1);
+    if (missing == 0 && (!order || order->back() == x.rank() - 1)) return;
+    const Shape before(x.rank(), 0);
+    const Shape after = joined(Shape(x.rank() - 1, 0), {missing});
+    const Value padded = r_.pad(x, before, after, b_.scalar(x.dtype(), 0));
+    x = b_.add(prim::Stored{}, {padded}, x.dtype(), padded.shape());
+    weight = r_.pad(weight, before, after, b_.scalar(x.dtype(), 0));
   }
 
   /// Too little work for the tensor cores: each thread sums its own window.
@@ -128,6 +142,8 @@ class Lowering {
     if (on_gpu_ && b->is_constant) {
       Axes depth_last = axis_range(0, b.rank());
       std::swap(depth_last[b.rank() - 1], depth_last[b.rank() - 2]);
+      if (uses_tensor_cores(a.dtype(), r_.target()) && operand_bytes(a.dtype(), r_.target()) == 4)
+        b = b_.map(MapOp::kRoundTf32, {b});
       b = r_.stored_in_order(b, depth_last);
     }
     return b_.add(prim::MatMul{}, {a, b}, a.dtype(), shape);

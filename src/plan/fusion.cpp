@@ -215,7 +215,9 @@ class Fuser {
       Use inner = use;
       if (!keeps_elements) inner.route = Digest().add(use.route).add(value->id).add(i).low;
       inner.repeats = use.repeats || repeats_input(value, i) || value->inputs[i]->scope != value->scope;
-      inner.is_hot = use.is_hot || value->is<prim::Attention>();
+      // A product reads each operand once for every tile along the other one, and fastest if it only copies it.
+      inner.is_hot =
+          use.is_hot || value->is<prim::Attention>() || (value->is<prim::MatMul>() && value->inputs[1]->is_constant);
       std::vector<Use>& uses = uses_[value->inputs[i]->id];
       if (std::find(uses.begin(), uses.end(), inner) == uses.end()) uses.push_back(inner);
     }

@@ -102,13 +102,18 @@ void start_copy(void* to, const void* from) {
   this_thread().copies.push_back({to, from});
 }
 
-void finish_copies() {
+void commit_copies() {
+  for (PendingCopy& copy : this_thread().copies) ++copy.commits;
+}
+
+void finish_copies(int pending) {
   static constexpr std::byte kZeros[16] = {};
-  for (const PendingCopy& copy : this_thread().copies) {
+  std::erase_if(this_thread().copies, [&](const PendingCopy& copy) {
+    if (copy.commits <= pending) return false;
     std::memcpy(copy.to, copy.from ? copy.from : kZeros, 16);
     note_ordinary_store(to_shared_address(copy.to), 16);
-  }
-  this_thread().copies.clear();
+    return true;
+  });
 }
 
 void load_bulk(unsigned to, const void* from, unsigned bytes, unsigned mbarrier) {

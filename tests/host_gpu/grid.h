@@ -63,6 +63,7 @@ using Waiters = std::vector<Thread*>;
 struct PendingCopy {
   void* to;
   const void* from;
+  int commits = 0;  ///< Since it was started.
 };
 
 struct PendingMma {

@@ -3,37 +3,39 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
+#include <utility>
 
 #include "cuda/generate/generated_routine.h"
+#include "cuda/generate/matrix_tiles.h"
 #include "cuda/generate/stage.h"
 #include "passes/matrix_units.h"
 
 namespace steppe::cuda {
 namespace {
 
-struct Tile {
-  int row_warps = 1;
-  int column_warps = 1;
-  int depth_warps = 1;
-  int fragments = 2;
+using Code = Instruction::Code;
 
-  int rows() const { return row_warps * fragments * 16; }
-  int columns() const { return column_warps * 32; }
-  int threads() const { return 32 * row_warps * column_warps * depth_warps; }
-  int shared_bytes() const { return (rows() + columns()) * (64 * depth_warps + 16); }
-};
+/// If a loader's results are the lanes of its only load, in order: that load.
+std::optional<Instruction> sole_load(const Program& program, int lanes) {
+  std::optional<Instruction> load;
+  for (const Instruction& step : program) {
+    if (step.code == Code::kLoad && (std::exchange(load, step) || step.width != lanes)) return std::nullopt;
+    if (step.code != Code::kResult) continue;
+    const Instruction& lane = program[step.operands[0]];
+    if (lane.code != Code::kLane || lane.immediate != step.immediate) return std::nullopt;
+  }
+  return load;
+}
 
-/// From the smallest, whose warps share the depth, to the largest.
-constexpr std::array kTiles{Tile{1, 1, 8, 2}, Tile{2, 2, 1, 2}, Tile{2, 4, 1, 4}};
-
-/// The largest tile that gives every multiprocessor work and is not mostly empty.
-std::size_t choose_tile(std::int64_t batch, std::int64_t rows, std::int64_t columns, std::int64_t depth,
-                        int multiprocessors) {
-  const auto blocks = [&](const Tile& tile) {
-    return batch * divide_up(rows, tile.rows()) * divide_up(columns, tile.columns());
-  };
-  if (blocks(kTiles[2]) >= multiprocessors && blocks(kTiles[2]) * 3 <= blocks(kTiles[1])) return 2;
-  return blocks(kTiles[1]) >= multiprocessors || depth <= 64 ? 1 : 0;
+/// The loader with the offset and the guard of `load` as its results.
+Program locating(Program program, const Instruction& load) {
+  for (Instruction& step : program) {
+    if (step.code == Code::kResult) step = {};
+  }
+  program.push_back({.code = Code::kResult, .immediate = 0, .operands = {load.operands[0]}});
+  if (load.guard != kAlways) program.push_back({.code = Code::kResult, .immediate = 1, .operands = {load.guard}});
+  return without_dead_code(std::move(program));
 }
 
 class MatrixRoutine final : public GeneratedRoutine {
@@ -41,7 +43,7 @@ class MatrixRoutine final : public GeneratedRoutine {
   MatrixRoutine(const Plan& plan, const Kernel& kernel) : GeneratedRoutine(plan) {
     const Value product = kernel.head;
     const Target own = target_.at(product->sources);
-    const bool uses_cores = uses_tensor_cores(product.dtype(), own);
+    const bool uses_cores = uses_cores_ = uses_tensor_cores(product.dtype(), own);
     lanes_ = uses_cores ? 16 / operand_bytes(product.dtype(), own) : 4;
     const std::string_view multiplier = !uses_cores ? "Float32" : lanes_ == 8 ? "Float16" : "Tf32";
     kind = product_kind(plan, kernel);
@@ -61,18 +63,16 @@ class MatrixRoutine final : public GeneratedRoutine {
 
     support += print_extents(plan, kernel, signature, {extents[1]});
 
-    const bool is_static = !is_forced_ && std::all_of(extents.begin(), extents.end(), std::mem_fn(&Expr::is_constant));
-    for (std::size_t i = 0; i < kTiles.size(); ++i) {
-      if (is_static &&
-          i != tile_for(extents[0].offset(), extents[1].offset(), extents[2].offset(), extents[3].offset()))
-        continue;
-      const Tile& tile = kTiles.at(i);
-      variants_.at(i) = static_cast<int>(sources.size());
-      add_source(
-          {"matrix.cuh", "MatrixProblem problem;", support, fmt::to_string(tile.threads()),
-           fmt::format(
-               "  Matrix<Multiplier::k{}, {}, {}, {}, {}, Arguments, Extents, Left, Right, Epilogue>::run(args);\n",
-               multiplier, tile.row_warps, tile.column_warps, tile.depth_warps, tile.fragments)});
+    tiles_ = matrix_tiles_for(extents[2].range().high);
+    if (!is_forced_ && std::ranges::all_of(extents, &Expr::is_constant))
+      tiles_ = {tiles_[tile_for(extents[0].offset(), extents[1].offset(), extents[2].offset(), extents[3].offset())]};
+    for (const MatrixTile& tile : tiles_) {
+      add_source({"matrix.cuh", "MatrixProblem problem;", support,
+                  fmt::format("{}, {}", tile.threads(), tile.sharers()),
+                  fmt::format("  Matrix<Multiplier::k{}, {}, {}, {}, {}, {}, {}, Arguments, Extents, Left, Right, "
+                              "Epilogue>::run(args);\n",
+                              multiplier, tile.row_warps, tile.column_warps, tile.depth_warps, tile.fragments,
+                              tile.octets, tile.stages(target_, copies_))});
     }
   }
 
@@ -82,22 +82,22 @@ class MatrixRoutine final : public GeneratedRoutine {
     MatrixProblem problem{get(frame, extents_[2]), get(frame, extents_[3])};
     if (batch == 0 || rows == 0 || problem.columns == 0) return false;
     const std::size_t chosen = tile_for(batch, rows, problem.columns, problem.depth);
-    const Tile& tile = kTiles.at(chosen);
+    const MatrixTile& tile = tiles_[chosen];
     problem.row_tiles = divisor_for(divide_up(rows, tile.rows()));
     problem.column_tiles = divisor_for(divide_up(problem.columns, tile.columns()));
-    launch.variant = variants_.at(chosen);
+    launch.variant = static_cast<int>(chosen);
     launch.grid = {static_cast<unsigned>(batch * problem.row_tiles.value * problem.column_tiles.value), 1, 1};
     launch.block = {static_cast<unsigned>(tile.threads()), 1, 1};
     launch.cluster = 1;
-    launch.shared_bytes = tile.shared_bytes();
+    launch.shared_bytes = tile.stages(target_, copies_) * tile.stage_bytes();
     write_arguments(frame, control, launch, problem);
     return true;
   }
 
  private:
   std::size_t tile_for(std::int64_t batch, std::int64_t rows, std::int64_t columns, std::int64_t depth) const {
-    return is_forced_ ? forced_tile() % kTiles.size()
-                      : choose_tile(batch, rows, columns, depth, target_.multiprocessors);
+    return is_forced_ ? forced_tile() % tiles_.size()
+                      : choose_matrix_tile({batch, rows, columns, depth, 16 / lanes_, uses_cores_}, tiles_, target_);
   }
 
   /// Lines are the rows of the left operand or the columns of the right one; what lies outside is zero.
@@ -135,20 +135,44 @@ class MatrixRoutine final : public GeneratedRoutine {
       Signature unused;
       const Program program = write_loader(plan, kernel, input, stack, across, unused);
       return std::count_if(program.begin(), program.end(),
-                           [](const Instruction& step) { return step.code == Instruction::Code::kLoad; });
+                           [](const Instruction& step) { return step.code == Code::kLoad; });
     };
     const auto along = count_loads(false);
     const bool across = along > 1 && count_loads(true) < along;
-    const Program program = write_loader(plan, kernel, input, stack, across, signature);
+    Program program = write_loader(plan, kernel, input, stack, across, signature);
+    const auto load = across ? std::nullopt : sole_load(program, lanes_);
+    const bool is_stored_so = load && size_of(signature.buffers[load->immediate].dtype) * lanes_ == 16 &&
+                              signature.buffers[load->immediate].dtype != DType::kBfloat16;
+    const bool is_copied = is_stored_so && target_.compute_capability >= 80;
+    copies_ = copies_ || is_copied;
+    std::string base;
+    if (is_copied) {
+      base = fmt::format("  static STEPPE_DEVICE auto base(const Arguments& args) {{ return args.b{}; }}\n",
+                         load->immediate);
+      program = locating(std::move(program), *load);
+    }
+    // The pass that lowers products has rounded their weights.
+    const bool is_rounded = input == 1 && kernel.head->inputs[1]->is_constant;
+    int overflow = -1;
+    if (lanes_ == 8 && !is_stored_so && kernel.head.dtype() == DType::kFloat32) {
+      const int source = kernel.head->sources.empty() ? -1 : kernel.head->sources.front();
+      overflow = ProgramWriter(plan, signature).add_failure({Failure::Kind::kHalfOverflow, source});
+    }
     const std::string loads = fmt::format("{}Loads", name);
     return print_stage(loads, plan, kernel, signature, program, false) +
-           fmt::format("struct {} : {} {{\n  static constexpr bool kAcross = {};\n}};\n", name, loads, across);
+           fmt::format(
+               "struct {} : {} {{\n  static constexpr bool kAcross = {}, kIsCopied = {}, kNeedsRounding = {};\n"
+               "  static constexpr int kOverflow = {};\n{}}};\n",
+               name, loads, across, is_copied, is_copied && uses_cores_ && lanes_ == 4 && !is_rounded, overflow, base);
   }
 
   int lanes_ = 4;
+  bool uses_cores_ = false;
+  /// Whether an operand goes to shared memory without passing through registers.
+  bool copies_ = false;
   /// The batch, the rows, the columns and the depth.
   std::array<Wanted, 4> extents_{};
-  std::array<int, kTiles.size()> variants_{};
+  std::vector<MatrixTile> tiles_;
 };
 
 }  // namespace

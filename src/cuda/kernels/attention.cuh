@@ -80,10 +80,7 @@ class Attention {
     return threadIdx.x < kKeys && key < p_.keys ? Score::fetch_columns(args_, batch_, key) : Columns{};
   }
 
-  /// The tensor cores truncate to tf32. Adding half a step on average makes up for that, and keeps a NaN.
-  static STEPPE_DEVICE unsigned operand(unsigned word) {
-    return kIsHalf ? word : __float_as_uint(__uint_as_float(word) * 1.000352F);
-  }
+  static STEPPE_DEVICE unsigned operand(unsigned word) { return kIsHalf ? word : before_truncation(word); }
 
   STEPPE_DEVICE const T* row_of(int matrix, int row) const {
     return matrices_[matrix] + row * static_cast<Index>(p_.row_strides[matrix]);

@@ -123,6 +123,21 @@ __device__ __forceinline__ void wait_for_copies() {
 #endif
 }
 
+/// Makes a group of this thread's `copy_async` since the last group.
+__device__ __forceinline__ void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+/// Waits for all but the last `kPending` groups.
+template <int kPending>
+__device__ __forceinline__ void wait_for_commits() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
 // Tensor cores, a warp at a time.
 
 /// ldmatrix.x4: lanes 8i to 8i + 7 name the 16-byte rows of matrix i, and lane l gets word l % 4 of its row l / 4.

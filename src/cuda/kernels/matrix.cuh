@@ -8,10 +8,13 @@ namespace steppe {
 
 enum class Multiplier { kFloat32, kTf32, kFloat16 };
 
-/// The block's warps form a grid over rows, columns and depth. A warp has `kFragments` times 16 rows and 32 columns.
-/// `Left` and `Right` load a vector along the depth or, if `kAcross`, along the rows or columns.
-template <Multiplier kMultiplier, int kRowWarps, int kColumnWarps, int kDepthWarps, int kFragments, class Arguments,
-          class Extents, class Left, class Right, class Epilogue>
+/// The block's warps form a grid over rows, columns and depth. A warp has `kFragments` times 16 rows and `kOctets`
+/// times 8 columns. The operands pass through a ring of `kStages` steps in shared memory.
+///
+/// `Left` and `Right` load a vector along the depth or, if `kAcross`, along the rows or columns. If `kIsCopied`, the
+/// vector lies in memory as it is needed: they give its offset from `base`, and whether it exists.
+template <Multiplier kMultiplier, int kRowWarps, int kColumnWarps, int kDepthWarps, int kFragments, int kOctets,
+          int kStages, class Arguments, class Extents, class Left, class Right, class Epilogue>
 class Matrix {
  public:
   static STEPPE_DEVICE void run(const Arguments& args) {
@@ -21,10 +24,8 @@ class Matrix {
     const Index first_row = static_cast<Index>(take_remainder(batch, p.row_tiles)) * kRows;
     const int warp = threadIdx.x / 32;
     const int row = warp % kRowWarps * kFragments * 16;
-    const int column = warp / kRowWarps % kColumnWarps * 32;
+    const int column = warp / kRowWarps % kColumnWarps * kOctets * 8;
     const int slice = warp / (kRowWarps * kColumnWarps);
-    char* left = shared_memory();
-    char* right = left + kRows * kPitch;
 
     Sums sums = {};
     Operand<Left, kRows, false> a;
@@ -32,16 +33,19 @@ class Matrix {
     begin_kernel(args.control);
     const Index rows = measure<Extents, 1>(args).values[0];
     if (Extents::kIsCounted && first_row >= rows) return end_kernel(args.control);
-      // The loads for one step are in flight while the step before it is multiplied.
+    // Each turn starts to fill one stage, and multiplies the next, which is the oldest.
+    int filled = 0;
 #pragma unroll 1
-    for (Index depth = 0; depth < static_cast<Index>(p.depth) + kDepth; depth += kDepth) {
+    for (Index depth = 0; depth < static_cast<Index>(p.depth) + (kStages - 1) * kDepth; depth += kDepth) {
       const bool loads = depth < static_cast<Index>(p.depth);
-      if (loads) a.fetch(args, batch, first_row, depth), b.fetch(args, batch, first_column, depth);
-      if (depth > 0)
-        accumulate(sums, left + row * kPitch + slice * kSliceBytes, right + column * kPitch + slice * kSliceBytes);
-      __syncthreads();
-      if (loads) a.stage(args, batch, first_row, depth, left), b.stage(args, batch, first_column, depth, right);
-      __syncthreads();
+      const bool multiplies = depth >= (kStages - 1) * kDepth;
+      char* stage = shared_memory() + filled;
+      filled = filled == (kStages - 1) * kStageBytes ? 0 : filled + kStageBytes;
+      if (multiplies) wait_for_commits<kStages - 2>(), __syncthreads();
+      if (loads) a.start(args, batch, first_row, depth, stage), b.start(args, batch, first_column, depth, stage);
+      commit_copies();
+      if (multiplies) accumulate(sums, shared_memory() + filled + slice * kSliceBytes, row, kRows + column);
+      if (loads) a.land(args, batch, first_row, depth, stage), b.land(args, batch, first_column, depth, stage);
     }
     if constexpr (kDepthWarps > 1) join_slices(sums, slice);
     if (slice == 0) finish(args, sums, batch, rows, first_row + row, first_column + column);
@@ -50,36 +54,39 @@ class Matrix {
 
  private:
   using Index = typename Arguments::Index;
-  using Sums = float[kFragments][4][4];
+  using Sums = float[kFragments][kOctets][4];
   static constexpr bool kIsHalf = kMultiplier == Multiplier::kFloat16;
   static constexpr int kLanes = kIsHalf ? 8 : 4;
   static constexpr int kThreads = 32 * kRowWarps * kColumnWarps * kDepthWarps;
   static constexpr int kRows = kRowWarps * kFragments * 16;
-  static constexpr int kColumns = kColumnWarps * 32;
-  static constexpr int kSliceBytes = 64;
-  static constexpr int kVectors = kSliceBytes * kDepthWarps / 16;
+  static constexpr int kColumns = kColumnWarps * kOctets * 8;
+  static constexpr int kVectors = 4 * kDepthWarps;
   static constexpr int kDepth = kVectors * kLanes;
-  /// The 16 spare bytes spread 8 rows over all banks.
-  static constexpr int kPitch = kVectors * 16 + 16;
+  /// A slice has 64 bytes of each row and then of each column. A spare line puts the next slice on other banks.
+  static constexpr int kSliceBytes = (kRows + kColumns + (kDepthWarps > 1 ? 1 : 0)) * 64;
+  static constexpr int kStageBytes = kSliceBytes * kDepthWarps;
 
-  /// One step's part of an operand, on its way from global to shared memory. With `kPermutes`, its lines take the order
-  /// that leaves each thread with `kLanes` adjacent columns.
-  template <class Loader, int kLines, bool kPermutes>
+  /// Where a vector lies in its slice. The swizzle spreads 8 lines over all banks.
+  static STEPPE_DEVICE int place_of(int line, int vector) { return line * 64 + (vector ^ line / 2 % 4) * 16; }
+
+  /// One step's part of an operand, on its way from global to shared memory. The right one's lines take the order that
+  /// leaves each thread with `kLanes` adjacent columns.
+  template <class Loader, int kLines, bool kIsRight>
   struct Operand {
     static constexpr int kCount = kLines * kVectors / kThreads;
     typename Loader::Cell cells[kCount];
 
     static STEPPE_DEVICE int line_of(int i) {
       const int item = threadIdx.x + i * kThreads;
-      return Loader::kAcross ? item % (kLines / kLanes) * kLanes : item / kVectors;
+      return Loader::kAcross ? item % (kLines / kLanes) * kLanes : threadIdx.x / kVectors + i * (kThreads / kVectors);
     }
     static STEPPE_DEVICE int depth_of(int i) {
-      const int item = threadIdx.x + i * kThreads;
-      return Loader::kAcross ? item / (kLines / kLanes) : item % kVectors * kLanes;
+      return Loader::kAcross ? (threadIdx.x + i * kThreads) / (kLines / kLanes) : threadIdx.x % kVectors * kLanes;
     }
-    static STEPPE_DEVICE int place_of(int line) {
-      const int within = line % (4 * kLanes);
-      return kPermutes ? line - within + within % kLanes / 2 * 8 + within / kLanes * 2 + line % 2 : line;
+    static STEPPE_DEVICE int byte_of(unsigned line, unsigned depth) {
+      const unsigned within = line % (4 * kLanes);
+      if (kIsRight) line += kRows - within + within % kLanes / 2 * 8 + within / kLanes * 2 + line % 2;
+      return depth / (4 * kLanes) * kSliceBytes + place_of(line, depth / kLanes % 4) + depth % kLanes * (16 / kLanes);
     }
     static STEPPE_DEVICE Index line_argument(Index first, int i) {
       return Loader::kAcross ? first / kLanes + line_of(i) / kLanes : first + line_of(i);
@@ -88,68 +95,89 @@ class Matrix {
       return Loader::kAcross ? first + depth_of(i) : first / kLanes + depth_of(i) / kLanes;
     }
 
-    STEPPE_DEVICE void fetch(const Arguments& args, int batch, Index line, Index depth) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        cells[i] = Loader::fetch(args, batch, line_argument(line, i), depth_argument(depth, i));
-    }
-
-    STEPPE_DEVICE void stage(const Arguments& args, int batch, Index line, Index depth, char* to) const {
+    STEPPE_DEVICE void start(const Arguments& args, int batch, Index line, Index depth, char* stage) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        float values[kLanes];
+        if constexpr (Loader::kIsCopied) {
+          Index place[] = {0, 1};
+          evaluate<Loader>(args, batch, line_argument(line, i), depth_argument(depth, i), place);
+          copy_async(stage + byte_of(line_of(i), depth_of(i)), Loader::base(args) + place[0], place[1] != 0);
+        } else {
+          cells[i] = Loader::fetch(args, batch, line_argument(line, i), depth_argument(depth, i));
+        }
+      }
+    }
+
+    STEPPE_DEVICE void land(const Arguments& args, int batch, Index line, Index depth, char* stage) const {
+#pragma unroll
+      for (int i = 0; i < (Loader::kIsCopied ? 0 : kCount); ++i) {
+        float values[kLanes] = {};
         Loader::finish(args, batch, line_argument(line, i), depth_argument(depth, i), {}, cells[i], values);
+        if (Loader::kOverflow >= 0 && overflows_float16(values)) report(args.control, Loader::kOverflow);
 #pragma unroll
         for (int j = 0; j < kLanes; ++j) {
           if constexpr (kMultiplier == Multiplier::kTf32) values[j] = math::round_tf32(values[j]);
-          if constexpr (Loader::kAcross) put(to + place_of(line_of(i) + j) * kPitch, depth_of(i), {values[j]});
+          if constexpr (Loader::kAcross) put(stage + byte_of(line_of(i) + j, depth_of(i)), {values[j]});
         }
-        if constexpr (!Loader::kAcross) put(to + place_of(line_of(i)) * kPitch, depth_of(i), values);
+        if constexpr (!Loader::kAcross) put(stage + byte_of(line_of(i), depth_of(i)), values);
       }
     }
   };
 
   template <int kCount>
-  static STEPPE_DEVICE void put(char* line, int depth, const float (&values)[kCount]) {
+  static STEPPE_DEVICE void put(char* to, const float (&values)[kCount]) {
     if constexpr (kIsHalf) {
-      store(reinterpret_cast<Float16*>(line) + depth, values);
+      store(reinterpret_cast<Float16*>(to), values);
     } else {
-      store(reinterpret_cast<float*>(line) + depth, values);
+      store(reinterpret_cast<float*>(to), values);
     }
   }
 
-  static STEPPE_DEVICE void accumulate(Sums& sums, const char* left, const char* right) {
-    const int lane = threadIdx.x % 32;
+  template <class Loader>
+  static STEPPE_DEVICE void load_fragments(unsigned (&words)[4], const char* from) {
+    load_matrices(words, from);
+#pragma unroll
+    for (int i = 0; i < (Loader::kNeedsRounding ? 4 : 0); ++i) words[i] = before_truncation(words[i]);
+  }
+
+  /// `row` and `column` are the warp's first lines in the slice.
+  static STEPPE_DEVICE void accumulate(Sums& sums, const char* slice, int row, int column) {
+    const unsigned lane = threadIdx.x % 32;
+    const char* left = slice + row * 64;
+    const char* right = slice + column * 64;
     if constexpr (kMultiplier == Multiplier::kFloat32) {
 #pragma unroll 1
-      for (int byte = 0; byte < kSliceBytes; byte += 16) {
-        float4 b[8];
+      for (int vector = 0; vector < 4; ++vector) {
+        const char* rows = left + place_of(lane / 4, vector);
+        const char* columns = right + place_of(lane % 4 * 2, vector);
+        Vector<float, 4> a[2 * kFragments];
 #pragma unroll
-        for (int j = 0; j < 8; ++j)
-          b[j] = *reinterpret_cast<const float4*>(right + (j / 2 * 8 + lane % 4 * 2 + j % 2) * kPitch + byte);
+        for (int i = 0; i < 2 * kFragments; ++i) a[i] = load<4, false>(reinterpret_cast<const float*>(rows + i * 512));
 #pragma unroll
-        for (int i = 0; i < 2 * kFragments; ++i) {
-          const float4 a = *reinterpret_cast<const float4*>(left + (8 * i + lane / 4) * kPitch + byte);
+        for (int j = 0; j < 2 * kOctets; ++j) {
+          const auto b = load<4, false>(reinterpret_cast<const float*>(columns + j / 2 * 512 + j % 2 * 64));
 #pragma unroll
-          for (int j = 0; j < 8; ++j) {
+          for (int n = 0; n < 8 * kFragments; ++n) {
+            const int i = n % (2 * kFragments);
             float& sum = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
-            sum = fmaf(a.w, b[j].w, fmaf(a.z, b[j].z, fmaf(a.y, b[j].y, fmaf(a.x, b[j].x, sum))));
+            sum = fmaf(a[i][n / (2 * kFragments)], b[n / (2 * kFragments)], sum);
           }
         }
       }
     } else {
 #pragma unroll
-      for (int byte = 0; byte < kSliceBytes; byte += 32) {
-        unsigned b[2][4];
+      for (int vector = 0; vector < 4; vector += 2) {
+        unsigned b[kOctets / 2][4];
 #pragma unroll
-        for (int j = 0; j < 2; ++j)
-          load_matrices(b[j], right + (16 * j + lane / 16 * 8 + lane % 8) * kPitch + byte + lane / 8 % 2 * 16);
+        for (int j = 0; j < kOctets / 2; ++j)
+          load_fragments<Right>(b[j], right + j * 1024 + place_of(lane / 16 * 8 + lane % 8, vector + lane / 8 % 2));
 #pragma unroll
         for (int i = 0; i < kFragments; ++i) {
           unsigned a[4];
-          load_matrices(a, left + (16 * i + lane % 16) * kPitch + byte + lane / 16 * 16);
+          load_fragments<Left>(a, left + i * 1024 + place_of(lane % 16, vector + lane / 16));
 #pragma unroll
-          for (int j = 0; j < 4; ++j) multiply<kIsHalf>(sums[i][j], a, b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+          for (int j = 0; j < kOctets; ++j)
+            multiply<kIsHalf>(sums[i][j], a, b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
         }
       }
     }
@@ -157,7 +185,8 @@ class Matrix {
 
   /// Leaves the total in the warp of the first slice.
   static STEPPE_DEVICE void join_slices(Sums& sums, int slice) {
-    static_assert(kRowWarps * kColumnWarps == 1);
+    static_assert(kRowWarps * kColumnWarps == 1 && kOctets == 4);
+    __syncthreads();
     float4* parts = reinterpret_cast<float4*>(shared_memory()) + threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < 4 * kFragments; ++i) {
@@ -180,7 +209,7 @@ class Matrix {
                                    Index first_column) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int unit = 0; unit < 8 / kLanes; ++unit) {
+    for (int unit = 0; unit < 2 * kOctets / kLanes; ++unit) {
       const Index vector = first_column / kLanes + 4 * unit + lane % 4;
       if (vector * kLanes >= static_cast<Index>(args.problem.columns)) continue;
       const auto columns = Epilogue::fetch_columns(args, batch, vector);

@@ -256,6 +256,9 @@ STEPPE_DEVICE bool overflows_float16(const float (&elements)[kCount]) {
   return __float_as_uint(peak) - __float_as_uint(65520.F) < 0x7f800000 - __float_as_uint(65520.F);
 }
 
+/// The tensor cores truncate to tf32. Adding half a step on average makes up for that, and keeps a NaN.
+STEPPE_DEVICE unsigned before_truncation(unsigned word) { return __float_as_uint(__uint_as_float(word) * 1.000352F); }
+
 /// 16 rows by 8 columns, over 32 bytes of halves or of tf32.
 template <bool kIsHalf>
 STEPPE_DEVICE void multiply(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {

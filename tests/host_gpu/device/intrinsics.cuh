@@ -42,7 +42,14 @@ inline void copy_async(void* to, const void* from, bool valid) {
   }
 }
 
-inline void wait_for_copies() { host_gpu::finish_copies(); }
+inline void commit_copies() { host_gpu::commit_copies(); }
+
+template <int kPending>
+void wait_for_commits() {
+  host_gpu::finish_copies(kPending);
+}
+
+inline void wait_for_copies() { commit_copies(), wait_for_commits<0>(); }
 
 inline void load_matrices(unsigned (&words)[4], const void* row) { host_gpu::load_fragments(words, row, false); }
 

@@ -61,7 +61,9 @@ unsigned short narrow_to_half(float value);
 
 /// cp.async of 16 bytes, or of zeros if `from` is null. Nothing arrives before the thread waits for it.
 void start_copy(void* to, const void* from);
-void finish_copies();
+void commit_copies();
+/// Finishes all groups but the last `pending`.
+void finish_copies(int pending);
 
 enum class Operand { kHalf, kTf32 };
 /// ldmatrix.x4.

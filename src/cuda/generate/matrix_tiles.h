@@ -1,0 +1,43 @@
+// How kernels/matrix.cuh divides a product. The choice is a pure function of the extents and the chip's properties.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "ir/target.h"
+
+namespace steppe::cuda {
+
+struct MatrixTile {
+  int row_warps = 1;
+  int column_warps = 1;
+  int depth_warps = 1;
+  int fragments = 2;
+  int octets = 4;
+
+  int rows() const { return row_warps * fragments * 16; }
+  int columns() const { return column_warps * octets * 8; }
+  int threads() const { return 32 * row_warps * column_warps * depth_warps; }
+  int stage_bytes() const { return (rows() + columns() + (depth_warps > 1 ? 1 : 0)) * 64 * depth_warps; }
+  /// The blocks that a multiprocessor's registers must hold.
+  int sharers() const { return fragments * octets > 16 ? 2 : fragments * octets > 8 ? 3 : 4; }
+  /// Copies run several steps ahead. Loads through registers cannot.
+  int stages(const Target& target, bool copies) const;
+};
+
+struct MatrixShape {
+  std::int64_t batch = 1;
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  std::int64_t depth = 0;
+  int element_bytes = 4;
+  bool uses_tensor_cores = false;
+};
+
+/// The tiles worth compiling for a product of at most so many columns.
+std::vector<MatrixTile> matrix_tiles_for(std::int64_t columns);
+
+/// The place in `tiles` of the one that the cost model expects to be fastest.
+std::size_t choose_matrix_tile(const MatrixShape& shape, const std::vector<MatrixTile>& tiles, const Target& target);
+
+}  // namespace steppe::cuda
