@@ -1,6 +1,7 @@
 """`steppe compile` fills a cache with no GPU in sight, and a session that is given that cache compiles nothing."""
 
 import json
+import os
 import re
 
 import numpy as np
@@ -104,12 +105,26 @@ def test_a_session_compiles_nothing_and_writes_nothing(gpu, tmp_path):
     cache.chmod(0o555)
     try:
         assert compiled_by_a_session(*flags, "--shape", "1x16x4x4", gpu=gpu) == 0
-        if EMULATED_CHIPS:
-            small_card = {"STEPPE_HOST_GPU": f"{chip_of(gpu)}:16"}
-            assert compiled_by_a_session(*flags, "--shape", "1x16x4x4", env=small_card) == 0
     finally:
         cache.chmod(0o755)
     assert contents(cache) == before
+
+
+@pytest.mark.skipif(not EMULATED_CHIPS, reason="only the emulator can pose as other cards")
+@pytest.mark.parametrize("chip", ["sm_89", "sm_90"])
+def test_the_cache_serves_cards_that_choose_other_tiles(chip, tmp_path):
+    weights = {"v": random_array((128, 256))}
+    model = model_from_text("g (float[1024,128] x) => (float[] y) { y = MatMul(x, v) }", initializers=weights)
+    onnx.save(model, "model.onnx")
+
+    def kernels(*command, folder, card=""):
+        result = run_program(*command, "model.onnx", env={"STEPPE_HOST_GPU": card, "STEPPE_CACHE_DIR": folder})
+        assert result.returncode == 0, result.stderr
+        return frozenset(os.listdir(tmp_path / folder))
+
+    needs = {kernels("explain", "--compile", folder=f"of{count}", card=f"{chip}:{count}") for count in (8, 58, 144)}
+    assert len(needs) > 1
+    assert frozenset().union(*needs) <= kernels("compile", "--target", chip, folder="ahead")
 
 
 def test_the_cache_serves_drivers_with_and_without_conditional_nodes():

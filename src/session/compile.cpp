@@ -16,8 +16,7 @@
 namespace steppe {
 namespace {
 
-/// Two for each chip, since the driver decides whether a graph can hold an If. What else tells one chip's cards apart,
-/// their number of multiprocessors, bears only on launches.
+/// They stand for any card of each chip. A chip has two, since the driver decides whether a graph can hold an If.
 std::vector<Target> targets_of(const CompileOptions& options) {
   std::vector<Target> chips;
   for (const std::string& chip : options.targets) chips.push_back(cuda::target_of_chip(chip, options.precision));
@@ -32,6 +31,7 @@ std::vector<Target> targets_of(const CompileOptions& options) {
   std::vector<Target> targets;
   for (Target& chip : chips) {
     chip.keep_fp32 = options.keep_fp32;
+    chip.multiprocessors = 0;
     for (const bool has_conditional_nodes : {true, false}) {
       chip.has_conditional_nodes = has_conditional_nodes;
       targets.push_back(chip);

@@ -28,8 +28,10 @@ Divisor divisor_for(std::int64_t value) {
   return {static_cast<int>(by), static_cast<unsigned>((((std::uint64_t{1} << shift) - by) << 32) / by + 1), shift};
 }
 
+// A target with no count of multiprocessors stands for every card of its chip, any of which may choose another tile.
+// Its routines are only compiled, and keep every variant, as they do when tiles are forced.
 GeneratedRoutine::GeneratedRoutine(const Plan& plan)
-    : target_(plan.target), is_forced_(switches::kTile.number(-1) >= 0) {}
+    : target_(plan.target), is_forced_(switches::kTile.number(-1) >= 0 || target_.multiprocessors == 0) {}
 
 std::int64_t GeneratedRoutine::forced_tile() const { return is_forced_ ? switches::kTile.number(-1) : -1; }
 
