@@ -2,6 +2,7 @@
 #include "plan/fusion.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "plan/indexing.h"
 #include "plan/operands.h"
@@ -30,7 +31,7 @@ struct Use {
   /// In a kernel's innermost loop, where even cheap work counts.
   bool is_hot = false;
 
-  bool operator==(const Use&) const = default;
+  Digest digest() const { return Digest().add(kernel).add(route).add(repeats).add(is_hot); }
 };
 
 /// What computing one element in place would take, at most.
@@ -219,7 +220,7 @@ class Fuser {
       inner.is_hot =
           use.is_hot || value->is<prim::Attention>() || (value->is<prim::MatMul>() && value->inputs[1]->is_constant);
       std::vector<Use>& uses = uses_[value->inputs[i]->id];
-      if (std::find(uses.begin(), uses.end(), inner) == uses.end()) uses.push_back(inner);
+      if (known_uses_.insert(inner.digest().add(value->inputs[i]->id)).second) uses.push_back(inner);
     }
   }
 
@@ -245,6 +246,8 @@ class Fuser {
   std::vector<Cost> costs_;
   std::vector<bool> holds_scores_;
   std::vector<std::vector<Use>> uses_;
+  /// Of all nodes, since one may have thousands.
+  std::unordered_set<Digest> known_uses_;
 };
 
 }  // namespace
