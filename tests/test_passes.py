@@ -127,3 +127,15 @@ def test_a_whole_slice_keeps_an_extent_that_was_read_back():
         steps = Range(first, count, step)  end = Shape(steps)  all = Slice(steps, start, end)  sum = Add(all, steps)
         y = Cast<to=1>(sum) }"""
     assert "min(" not in plan_of_text(text)[-1]["output"]
+
+
+def test_a_pooled_branch_does_not_transpose_the_others():
+    """As in DeepLab's pyramid. Each convolution writes its own part of what the last one reads."""
+    branches = [op("Conv", "x", noise(8, 16, 1, 1, seed=seed)) for seed in range(3)]
+    pooled = op("Resize", op("GlobalAveragePool", branches[0]), None, f32([1, 1, 5, 7]), mode="linear")
+    joined = op("Conv", op("Concat", *branches, pooled, axis=1), noise(8, 32, 1, 1))
+    model, _ = model_of([joined], {"x": (np.float32, (2, 16, 5, 7))}, 21)
+    plan = steppe.explain(model.SerializeToString(), target="sm_90")
+    assert [kernel["output"] for kernel in plan["kernels"] if kernel["output"].endswith(",5,7]")] == [
+        "float32[2,8,5,7]"
+    ]

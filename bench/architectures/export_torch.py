@@ -96,9 +96,16 @@ def wav2vec2() -> Export:
 def deberta() -> Export:
     """DeBERTa-v3-xsmall, with half its layers."""
     config = transformers.DebertaV2Config(
-        **{"hidden_size": 384, "num_attention_heads": 6, "intermediate_size": 1536, "num_hidden_layers": 6},
-        **{"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"]},
-        **{"norm_rel_ebd": "layer_norm", "share_att_key": True, "position_biased_input": False},
+        hidden_size=384,
+        num_attention_heads=6,
+        intermediate_size=1536,
+        num_hidden_layers=6,
+        relative_attention=True,
+        position_buckets=256,
+        pos_att_type=["p2c", "c2p"],
+        norm_rel_ebd="layer_norm",
+        share_att_key=True,
+        position_biased_input=False,
     )
     inputs = {"input_ids": TOKENS, "attention_mask": TOKENS}
     return Export(untrained(transformers.DebertaV2Model(config)), inputs, ["hidden"], lambda m, *x: m(*x)[0])

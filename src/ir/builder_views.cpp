@@ -1,5 +1,6 @@
 // Reshapes, transposes, slices, broadcasts, pads and joins.
 #include <algorithm>
+#include <map>
 
 #include "base/fail.h"
 #include "ir/builder.h"
@@ -74,6 +75,22 @@ std::optional<Axes> order_after_reshape(const Shape& from, const Axes& order, co
     result.insert(place, axis);
   }
   return result;
+}
+
+/// The stored order of a Concat of `shape`.
+std::optional<Axes> joining_order(const Values& parts, int axis, const Shape& shape) {
+  // An input that grows along the axis is a cache, which is larger than what joins it and leaves as it came.
+  const auto is_cache = [&](Value part) { return part->is<prim::Input>() && !part.dim(axis).is_constant(); };
+  if (std::ranges::any_of(parts, is_cache)) return std::nullopt;
+  std::map<std::optional<Axes>, int> votes;
+  for (const Value part : parts) {
+    if (!part->is_constant && !part->is<prim::Known>()) ++votes[stored_order(part)];
+  }
+  // Parts that share a transposed order came by it through convolutions, whose channels should stay last.
+  for (const auto& [order, count] : votes) {
+    if (order && 2 * count > std::ssize(parts)) return order;
+  }
+  return leading_order(parts, shape);
 }
 
 }  // namespace
@@ -258,10 +275,7 @@ Value Builder::concat(Values parts, int axis) {
     part = relabel(part, own);
   }
   if (parts.size() == 1) return parts[0];
-  // An input that grows along the axis is a cache, which is larger than what joins it and leaves as it came.
-  const bool has_cache =
-      std::ranges::any_of(parts, [&](Value part) { return part->is<prim::Input>() && !part.dim(axis).is_constant(); });
-  const Axes order = (has_cache ? std::nullopt : leading_order(parts, shape)).value_or(axis_range(0, parts[0].rank()));
+  const Axes order = joining_order(parts, axis, shape).value_or(axis_range(0, parts[0].rank()));
   for (Value& part : parts) part = transpose(part, order);
   const Axes back = inverse(order);
   return transpose(add(prim::Concat{back[axis]}, std::move(parts), dtype, permuted(shape, order)), back);

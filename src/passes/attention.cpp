@@ -76,6 +76,7 @@ class Matcher {
       if ((*step)->is<prim::Map>()) result = add_map(*step, result, *(step - 1));
     }
     Values inputs{q, k, stacked(r_[value->inputs[1]]), result};
+    // A fifth input, the scalar zero, is what replaces the weights that are NaN.
     if (nan_weight_) inputs.push_back(r_[nan_weight_]);
     return b_.add(prim::Attention{}, std::move(inputs), value.dtype(), value.shape());
   }
