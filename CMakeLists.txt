@@ -63,6 +63,7 @@ set_target_properties(steppe PROPERTIES LINK_DEPENDS ${PROJECT_BINARY_DIR}/expor
 
 add_subdirectory(cli)
 add_subdirectory(python)
+add_subdirectory(integrations/onnxruntime)
 
 if(SKBUILD)
   include(cmake/wheel.cmake)

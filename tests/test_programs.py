@@ -32,7 +32,7 @@ def outcome(script, device, *launcher):
 )
 def test_a_package_gives_the_results_of_onnx_runtime(device, package, script, models, labels):
     if importlib.util.find_spec(package) is None:
-        pytest.skip(f"{package} is not installed; docs/from-onnxruntime.md has the command")
+        pytest.skip(f"{package} is not installed; ./dev test installs it")
     got, log = outcome(script, device, "-m", "steppe.as_onnxruntime", "--device", device, "--precision", "fp32")
     expected, _ = outcome(script, "cpu")
     assert log.count(f"runs on {device}") == models

@@ -152,10 +152,10 @@ def given_options(providers: Providers | None, provider_options: Sequence[Option
     """The options of the provider that decides, as text that `choose` takes back."""
     pairs = with_options(providers, provider_options)
     options = next((options for name, options in pairs if name in (CUDA, CPU)), {})
-    return {key: _as_text(value) for key, value in options.items() if value is not None}
+    return {key: as_text(value) for key, value in options.items() if value is not None}
 
 
-def _as_text(value: object) -> str:
+def as_text(value: object) -> str:
     if isinstance(value, (list, tuple, set)):
         return ",".join(map(str, value))
     return str(int(value) if isinstance(value, bool) else value)

@@ -6,6 +6,7 @@
 
 #include "onnx/model.h"
 #include "onnx/node_order.h"
+#include "onnx/obstacles.h"
 #include "onnx/random_key.h"
 #include "onnx/registry.h"
 
@@ -18,7 +19,11 @@ constexpr std::size_t kMaxNodes = 1 << 21;
 
 /// An error that names its node already.
 struct NodeError : Error {
-  using Error::Error;
+  NodeError(ErrorKind kind, const std::string& message, const NodeProto& node)
+      : Error(kind, message), outermost(&node) {}
+
+  /// The node of the main graph that failed, or that holds or calls the one that did.
+  const NodeProto* outermost;
 };
 
 using Attributes = std::vector<OnnxNode::Attribute>;
@@ -157,8 +162,10 @@ class Importer {
     graph_.sources.push_back({scope.prefix + node.name, node.op_type});
     Values inputs;
     const auto located = [&](ErrorKind kind, std::string_view reason) {
-      return NodeError(kind, fmt::format("{} (opset {}): {}{}", describe(graph_.sources[source]), scope.opset, reason,
-                                         describe_inputs(node, inputs)));
+      return NodeError(kind,
+                       fmt::format("{} (opset {}): {}{}", describe(graph_.sources[source]), scope.opset, reason,
+                                   describe_inputs(node, inputs)),
+                       node);
     };
     try {
       if (graph_.sources.size() > kMaxNodes) unsupported("the model expands to more than {} nodes.", kMaxNodes);
@@ -167,7 +174,8 @@ class Importer {
       const FunctionProto* function = model_.function_of(node);
       bind(node, function != nullptr ? call(*function, node, inputs, scope) : lower_operator(node, inputs, scope),
            scope);
-    } catch (const NodeError&) {
+    } catch (NodeError& error) {
+      error.outermost = &node;
       throw;
     } catch (const Error& error) {
       throw located(error.kind(), error.what());
@@ -236,6 +244,24 @@ std::unique_ptr<Graph> import_graph(const Model& model, const Assumptions& assum
     expect(graph->is_partial, "a graph that stops at a guard is partial");
   }
   return graph;
+}
+
+std::vector<Obstacle> import_obstacles(const Model& model) {
+  // An input of unknown rank is tried as a scalar, which may be impossible through no fault of the model's.
+  Assumptions assumptions{.tie_named_dimensions = false};
+  for (const ValueInfo& input : model.info.inputs) {
+    if (!input.dtype) return {};
+    if (!input.shape) assumptions.ranks[input.name] = 0;
+  }
+  try {
+    if (!model.graph.outputs.empty()) import_graph(model, assumptions);
+  } catch (const NodeError& error) {
+    if (error.kind() != ErrorKind::kUnsupported && !assumptions.ranks.empty()) return {};
+    const std::string_view text = error.what();
+    return {{static_cast<std::size_t>(error.outermost - model.graph.nodes.data()),
+             std::string(text.substr(0, text.find('\n')))}};
+  }
+  return {};
 }
 
 std::unique_ptr<Graph> import_by_node(const Model& model, const Assumptions& assumptions,

@@ -21,6 +21,6 @@ void for_each_within(const NodeProto& node, const std::function<void(const NodeP
 /// The nodes that `patterns` name, in the file's order, less those inside a subgraph of another that they name.
 /// A pattern is a name, or several with commas between, in which `*` stands for any text. A node inside a function,
 /// which is called `caller/node`, stands for its caller. Fails if a name matches nothing.
-std::vector<PlacedNode> select_nodes(const Model& model, const std::vector<std::string>& patterns);
+STEPPE_API std::vector<PlacedNode> select_nodes(const Model& model, const std::vector<std::string>& patterns);
 
 }  // namespace steppe::onnx

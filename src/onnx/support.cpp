@@ -3,6 +3,7 @@
 
 #include "onnx/import.h"
 #include "onnx/model.h"
+#include "onnx/obstacles.h"
 #include "onnx/registry.h"
 
 namespace steppe::onnx {
@@ -80,6 +81,21 @@ class Survey {
 };
 
 }  // namespace
+
+std::vector<Obstacle> missing_operators(const Model& model) {
+  std::vector<Obstacle> obstacles;
+  for (std::size_t place = 0; place < model.graph.nodes.size(); ++place) {
+    Survey survey(model);
+    survey.visit(GraphProto{.nodes = {model.graph.nodes[place]}}, model.opset(), 0);
+    if (model.opset() > kNewestOpset) {
+      obstacles.push_back({place, fmt::format("the newest opset that Steppe knows is {}", kNewestOpset)});
+    } else if (survey.node_count > 0) {
+      const std::size_t start = survey.lines.find_first_not_of("\n ");
+      obstacles.push_back({place, survey.lines.substr(start, survey.lines.find('\n', start) - start)});
+    }
+  }
+  return obstacles;
+}
 
 void require_supported(const Model& model) {
   if (model.opset() > kNewestOpset) {

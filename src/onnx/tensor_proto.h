@@ -15,10 +15,10 @@ namespace steppe::onnx {
 constexpr std::size_t kMaxRank = 64;
 
 /// The type for a value of TensorProto.DataType, if Steppe has it.
-std::optional<DType> dtype_of(std::int64_t element_type);
-std::int64_t element_type_of(DType dtype);
+STEPPE_API std::optional<DType> dtype_of(std::int64_t element_type);
+STEPPE_API std::int64_t element_type_of(DType dtype);
 /// "float32", "string", "float8e4m3fn" and so on.
-std::string element_type_name(std::int64_t element_type);
+STEPPE_API std::string element_type_name(std::int64_t element_type);
 
 struct TensorProto {
   std::string name;

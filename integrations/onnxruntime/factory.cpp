@@ -1,0 +1,82 @@
+// The two functions that ONNX Runtime looks for in a plugin, and the factory that they make.
+#include <algorithm>
+#include <span>
+
+#include "provider.h"
+#include "steppe/device.h"
+
+namespace steppe::ort {
+namespace {
+
+constexpr std::uint32_t kNvidia = 0x10de;
+
+/// The provider is listed once, and its options choose the GPU. ONNX Runtime often finds no GPU in a container or a
+/// virtual machine; the listing then hangs on the CPU, which changes nothing about where models run.
+const OrtHardwareDevice* listed_device(std::span<const OrtHardwareDevice* const> devices) {
+  const OrtHardwareDevice* cpu = nullptr;
+  for (const OrtHardwareDevice* device : devices) {
+    const OrtHardwareDeviceType type = api().HardwareDevice_Type(device);
+    if (type == OrtHardwareDeviceType_GPU && api().HardwareDevice_VendorId(device) == kNvidia) return device;
+    if (type == OrtHardwareDeviceType_CPU && cpu == nullptr) cpu = device;
+  }
+  return cpu;
+}
+
+struct Factory : OrtEpFactory {
+  Factory() : OrtEpFactory{} {
+    ort_version_supported = kApiVersion;
+    GetName = [](const OrtEpFactory*) noexcept { return kProviderName; };
+    GetVendor = [](const OrtEpFactory*) noexcept { return "Steppe"; };
+    GetVendorId = [](const OrtEpFactory*) noexcept { return std::uint32_t{0}; };
+    GetVersion = [](const OrtEpFactory* self) noexcept {
+      return static_cast<const Factory*>(self)->version_text.c_str();
+    };
+    GetSupportedDevices = [](OrtEpFactory* self, const OrtHardwareDevice* const* devices, std::size_t count,
+                             OrtEpDevice** listed, std::size_t room, std::size_t* listed_count) noexcept {
+      const OrtHardwareDevice* device = listed_device({devices, count});
+      *listed_count = device != nullptr && room > 0 ? 1 : 0;
+      return *listed_count == 0 ? nullptr : api().GetEpApi()->CreateEpDevice(self, device, nullptr, nullptr, listed);
+    };
+    CreateEp = [](OrtEpFactory*, const OrtHardwareDevice* const*, const OrtKeyValuePairs* const*, std::size_t,
+                  const OrtSessionOptions* options, const OrtLogger* logger,
+                  OrtEp** provider) noexcept { return guarded([&] { *provider = new Provider(options, logger); }); };
+    ReleaseEp = [](OrtEpFactory*, OrtEp* provider) noexcept { delete static_cast<Provider*>(provider); };
+
+    // ONNX Runtime sees only host memory, so there are no allocators, copies or streams to offer it.
+    CreateAllocator = [](OrtEpFactory*, const OrtMemoryInfo*, const OrtKeyValuePairs*,
+                         OrtAllocator** allocator) noexcept -> OrtStatus* {
+      *allocator = nullptr;
+      return nullptr;
+    };
+    ReleaseAllocator = [](OrtEpFactory*, OrtAllocator*) noexcept {};
+    CreateDataTransfer = [](OrtEpFactory*, OrtDataTransferImpl** transfer) noexcept -> OrtStatus* {
+      *transfer = nullptr;
+      return nullptr;
+    };
+    IsStreamAware = [](const OrtEpFactory*) noexcept { return false; };
+  }
+
+  std::string version_text = version();
+};
+
+}  // namespace
+}  // namespace steppe::ort
+
+// NOLINTBEGIN(readability-identifier-naming): the names are ONNX Runtime's.
+extern "C" STEPPE_API OrtStatus* CreateEpFactories(const char* /*registered_name*/, const OrtApiBase* base,
+                                                   const OrtLogger* /*logger*/, OrtEpFactory** factories,
+                                                   std::size_t room, std::size_t* count) {
+  using namespace steppe::ort;
+  if (!connect(*base))
+    return base->GetApi(1)->CreateStatus(ORT_FAIL, "Steppe's plugin needs ONNX Runtime 1.23 or later");
+  return guarded([&] {
+    *count = std::min<std::size_t>(room, 1);
+    if (*count > 0) factories[0] = new Factory;
+  });
+}
+
+extern "C" STEPPE_API OrtStatus* ReleaseEpFactory(OrtEpFactory* factory) {
+  delete static_cast<steppe::ort::Factory*>(factory);
+  return nullptr;
+}
+// NOLINTEND(readability-identifier-naming)

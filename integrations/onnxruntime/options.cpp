@@ -1,0 +1,75 @@
+#include "options.h"
+
+#include <charconv>
+#include <map>
+#include <sstream>
+
+#include "base/fail.h"
+#include "steppe/device.h"
+
+namespace steppe::ort {
+namespace {
+
+/// ONNX Runtime files a provider's options among the session's entries, under the provider's name in lower case.
+constexpr std::string_view kPrefix = "ep.steppeexecutionprovider.";
+
+std::map<std::string, std::string> own_entries(const OrtSessionOptions* session_options) {
+  const std::unique_ptr<OrtKeyValuePairs, void (*)(OrtKeyValuePairs*)> all(
+      get(api().GetSessionOptionsConfigEntries, session_options), api().ReleaseKeyValuePairs);
+  const char* const* keys = nullptr;
+  const char* const* values = nullptr;
+  std::size_t count = 0;
+  api().GetKeyValuePairs(all.get(), &keys, &values, &count);
+  std::map<std::string, std::string> entries;
+  for (std::size_t i = 0; i < count; ++i) {
+    if (std::string_view(keys[i]).starts_with(kPrefix)) entries[keys[i] + kPrefix.size()] = values[i];
+  }
+  return entries;
+}
+
+template <class Number>
+Number whole_number(const std::string& key, const std::string& text) {
+  Number number = 0;
+  const auto [end, problem] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (problem != std::errc() || *end != '\0' || text.starts_with('-')) {
+    fail(ErrorKind::kInvalidArgument, "the option {} is {}, but must be a whole number", key, quote(text));
+  }
+  return number;
+}
+
+Device first_gpu() {
+  if (const std::optional<int> gpu = first_usable_gpu()) return Device::cuda(*gpu);
+  fail(ErrorKind::kDevice, "no GPU is usable: {}. For Steppe's CPU back end, set the provider's option device to cpu",
+       system_info().problem);
+}
+
+}  // namespace
+
+SessionOptions read_options(const OrtSessionOptions* session_options) {
+  SessionOptions options;
+  for (const auto& [key, value] : own_entries(session_options)) {
+    if (key == "device") {
+      options.device = parse_device(value);
+      if (!options.device) fail(ErrorKind::kInvalidArgument, "the option device must be cpu, cuda or cuda:N");
+    } else if (key == "precision") {
+      options.precision = parse_precision(value);
+    } else if (key == "keep_fp32") {
+      std::istringstream names(value);
+      for (std::string name; std::getline(names, name, ',');) options.keep_fp32.push_back(name);
+    } else if (key == "cache_dir") {
+      options.cache_dir = value;
+    } else if (key == "gpu_mem_limit") {
+      options.gpu_mem_limit = whole_number<std::size_t>(key, value);
+    } else if (key == "threads") {
+      options.threads = whole_number<int>(key, value);
+    } else {
+      fail(ErrorKind::kInvalidArgument,
+           "{} has no option {}; it takes device, precision, keep_fp32, cache_dir, gpu_mem_limit and threads",
+           kProviderName, quote(key));
+    }
+  }
+  if (!options.device) options.device = first_gpu();
+  return options;
+}
+
+}  // namespace steppe::ort
