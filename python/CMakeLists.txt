@@ -27,7 +27,7 @@ set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} BUI
                                                                                                        "$ORIGIN")
 
 file(GLOB package_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/steppe steppe/*.py steppe/*.pyi
-     steppe/_path/*.py steppe/py.typed)
+     steppe/_path/*.py steppe/ray/*.py steppe/py.typed)
 foreach(name IN LISTS package_files)
   add_custom_command(
     OUTPUT ${package}/${name}
