@@ -91,3 +91,11 @@ def test_an_unknown_node_is_an_error_on_either_back_end(device):
     for provider in "CPUExecutionProvider", "CUDAExecutionProvider":
         with raises(errors.InvalidArgument, 'the model has no node named "c". Did you mean "gap"?'):
             steppe.InferenceSession(cancelling(), providers=[provider], keep_fp32=["near,c"])
+
+
+def test_both_devices_draw_the_same_random_numbers(device, tmp_path):
+    """In a process of its own, which no `set_seed` has touched."""
+    model = model_from_text("g (float[16,32] x) => (float[16,32] y) { r = RandomNormalLike(x)  y = Add(x, r) }")
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    result = run_program("check", tmp_path / "model.onnx", "--device", device)
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -9,6 +9,7 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import onnx
@@ -200,7 +201,8 @@ def skeleton(model: onnx.ModelProto, feed: zoo.Feed, targets: Targets) -> bytes:
     seeder.write()
     # The dynamo exporter's notes are large, and hold the paths of the machine that ran it.
     graph = model.graph
-    for part in (model, graph, *graph.node, *graph.initializer, *graph.input, *graph.output, *graph.value_info):
+    parts: list[Any] = [model, graph, *graph.node, *graph.initializer, *graph.input, *graph.output, *graph.value_info]
+    for part in parts:
         part.ClearField("metadata_props")
     for node in graph.node:
         node.ClearField("doc_string")

@@ -9,6 +9,7 @@ namespace {
 
 std::atomic<std::int64_t> chosen_seed;
 std::atomic<bool> has_chosen_seed;
+thread_local int shared_seeds = 0;
 
 std::int64_t fresh_seed() {
   std::random_device source;
@@ -22,7 +23,10 @@ void set_random_seed(std::int64_t seed) {
   has_chosen_seed = true;
 }
 
-RandomKeys::RandomKeys() : seed_(has_chosen_seed ? chosen_seed.load() : fresh_seed()) {}
+RandomKeys::RandomKeys() : seed_(has_chosen_seed || shared_seeds > 0 ? chosen_seed.load() : fresh_seed()) {}
+
+SharedRandomSeed::SharedRandomSeed() { ++shared_seeds; }
+SharedRandomSeed::~SharedRandomSeed() { --shared_seeds; }
 
 Tensor RandomKeys::next() {
   Tensor key(DType::kInt64, {2});

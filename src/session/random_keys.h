@@ -19,4 +19,13 @@ class RandomKeys {
   std::atomic<std::int64_t> runs_ = 0;
 };
 
+/// While it lives, the sessions that this thread makes share one seed, so that their results can be compared.
+class SharedRandomSeed {
+ public:
+  SharedRandomSeed();
+  SharedRandomSeed(const SharedRandomSeed&) = delete;
+  SharedRandomSeed& operator=(const SharedRandomSeed&) = delete;
+  ~SharedRandomSeed();
+};
+
 }  // namespace steppe

@@ -11,6 +11,7 @@
 #include "base/fail.h"
 #include "onnx/node_order.h"
 #include "onnx/node_selection.h"
+#include "session/random_keys.h"
 #include "steppe/device.h"
 #include "tools/difference.h"
 #include "tools/example_values.h"
@@ -299,6 +300,7 @@ class Checker {
 }  // namespace
 
 CheckResult check(const Model& model, const std::vector<NamedTensor>& inputs, const CheckOptions& options) {
+  const SharedRandomSeed seed;
   return Checker(model, inputs, options).run();
 }
 
