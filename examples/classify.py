@@ -9,6 +9,7 @@ import json
 import statistics
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -88,6 +89,7 @@ def classify(args: argparse.Namespace) -> None:
     if args.save:
         args.save.write_bytes(model)
 
+    warnings.filterwarnings("ignore", "Steppe runs this model on the CPU")  # That is printed below.
     stamps = [time.perf_counter()]
     session = steppe.InferenceSession(model, providers=PROVIDERS[args.device], precision=args.precision)
     stamps.append(time.perf_counter())
