@@ -79,7 +79,7 @@ def test_the_archive_carries_its_libraries_and_serves_pkg_config(tmp_path):
     program = tmp_path / "run_model"
     call("cc", *strict, ROOT / "examples/c/run_model.c", *flags, f"-Wl,-rpath,{folder}", "-o", program)
     check_example(program, prefix)
-    for each in (program, prefix / "bin/steppe"):
+    for each in (program, prefix / "bin/steppe", *Path(folder).glob("*.so")):
         outside = [name for name, path in libraries_of(each).items() if not path.is_relative_to(prefix)]
         assert [
             name for name in outside if not re.match(r"lib(c|dl|gcc_s|m|mvec|pthread|rt|stdc\+\+|z)\.so", name)
