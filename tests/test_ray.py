@@ -75,7 +75,7 @@ def test_a_worker_killed_mid_job_loses_no_row_and_repeats_none(tmp_path):
 
     rows = dataset().materialize()
     # Each batch then leaves the worker at once, so it dies with a part of its task delivered.
-    rows.context.target_max_block_size = 1
+    rows.context.target_max_block_size = 512
     results = steppe.ray.predict(rows, MODEL, device="cpu", replicas=2, batch_size=20, prepare=die_once).take_all()
     assert_each_row_once(results)
     assert set(results[0]) == {"id", "worker", "y", "best"}

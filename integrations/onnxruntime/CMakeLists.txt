@@ -25,7 +25,9 @@ target_link_libraries(steppe_ort_plugin PRIVATE steppe fmt::fmt)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_link_options(steppe_ort_plugin PRIVATE LINKER:--version-script=${exports},--no-undefined,-z,nodelete)
 set_target_properties(steppe_ort_plugin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/python/steppe
-                                                   LINK_DEPENDS ${exports} BUILD_RPATH_USE_ORIGIN ON INSTALL_RPATH "$ORIGIN")
+                                                   LINK_DEPENDS ${exports} BUILD_RPATH_USE_ORIGIN ON)
+# The archive keeps the libraries that it carries in a folder of their own.
+set_target_properties(steppe_ort_plugin PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/steppe" INSTALL_RPATH_USE_LINK_PATH ON)
 if(SKBUILD)
   install(TARGETS steppe_ort_plugin DESTINATION steppe)
 else()

@@ -5,8 +5,8 @@
 #include "base/fail.h"
 #include "bindings.h"
 #include "steppe/device.h"
-#include "steppe/random.h"
 #include "steppe/progress.h"
+#include "steppe/random.h"
 
 namespace steppe::python {
 namespace {

@@ -48,6 +48,10 @@ def _pytorch_is_on_default_stream(value: Any) -> bool:
 def capsule(value: Any, stream: int | None, max_version: tuple[int, int] | None = _VERSION) -> object:
     if getattr(value, "requires_grad", False):
         value = value.detach()
+    if _is_pytorch(value) and value.is_cuda and value.get_device() != sys.modules["torch"].cuda.current_device():
+        # PyTorch lends only from its current GPU.
+        with sys.modules["torch"].cuda.device(value.get_device()):
+            return capsule(value, stream, max_version)
     try:
         return value.__dlpack__(stream=stream, max_version=max_version)
     except TypeError:  # It is older than DLPack 1.0.
