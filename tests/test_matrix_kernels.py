@@ -42,11 +42,16 @@ PRODUCTS = {
         ),
         [(1, 8, 6, 13), (2, 8, 3, 2)],
     ),
+    "depthwise before a reduction": (
+        op("ReduceMax", op("Conv", conv(8, 8, 1, 1), whole(8, 1, 3, 3), group=8, pads=[1] * 4), i64([1])),
+        [(1, 8, 6, 13), (2, 8, 3, 2)],
+    ),
     "1-d": (conv(40, 20, 5, pads=[2, 2]), [(1, 20, 77), (2, 20, 3)]),
     "3-d": (conv(10, 6, 2, 3, 2), [(1, 6, 4, 5, 6), (2, 6, 3, 7, 2)]),
     "deep": (conv(72, 520, 3, 3, pads=[1] * 4), [(1, 520, 4, 5)]),
     "transposed": (op("ConvTranspose", "x", whole(16, 12, 2, 2), strides=[2, 2]), [(1, 16, 5, 6), (2, 16, 3, 9)]),
     "matmul": (op("MatMul", "x", whole(100, 385)), [(1, 1, 100), (3, 47, 100)]),
+    "wide": (op("MatMul", "x", whole(40, 384)), [(1, 3, 40), (2, 101, 40)]),
     "stack": (op("MatMul", "x", op("Transpose", "x", perm=[0, 2, 1])), [(2, 37, 21), (1, 70, 130)]),
     "stack by columns": (op("MatMul", op("Transpose", "x", perm=[0, 2, 1]), "x"), [(2, 37, 24), (1, 5, 136)]),
 }

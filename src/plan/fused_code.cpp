@@ -177,7 +177,10 @@ Registers FusedCode::compute_concat(Value value, const Sites& sites) {
 }
 
 bool FusedCode::is_loaded(Value value) const {
-  while (placement_of(value) == nullptr && value->is<prim::View, prim::Reshape>()) value = value->inputs[0];
+  const auto only_moves = [](Value x) {
+    return x->is<prim::View, prim::Reshape>() || (x->is<prim::Pad>() && uniform_constant(x->inputs[1]) == 0);
+  };
+  while (placement_of(value) == nullptr && only_moves(value)) value = value->inputs[0];
   return placement_of(value) != nullptr;
 }
 

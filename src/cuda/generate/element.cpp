@@ -31,7 +31,6 @@ class ElementRoutine final : public GeneratedRoutine {
     kind = "element";
     detail = kernel.copies ? "copy" : kernel.scatters() ? "scatter" : "elements";
     is_counted_ = product(kernel.domain()).has(Origin::kCount);
-    const Value root = kernel.root;
     const std::int64_t taps = taps_of(kernel);
     if (taps > 0) detail = "windows";
     const bool stores_halves = std::all_of(kernel.stores.begin(), kernel.stores.end(), [&](const Placement& store) {
@@ -42,11 +41,15 @@ class ElementRoutine final : public GeneratedRoutine {
     const auto transposition = kernel.is_setup || taps > 0 ? std::nullopt : find_transposition(plan, kernel);
     while (!transposition && product(kernel.domain()).known_factor() % lanes != 0) lanes /= 2;
 
-    const bool shares_windows = taps >= kMinSharedTaps && !kernel.is_setup && root.rank() >= 3 && root.dim(-2) != 1 &&
-                                root.dim(-1).is_constant() && !checks_indices(kernel) && !is_counted_;
+    // A reduction leaves an axis of 1 for each of the window's.
+    Shape pixels = kernel.root.shape();
+    while (!pixels.empty() && pixels.back() == 1) pixels.pop_back();
+    const bool shares_windows = taps >= kMinSharedTaps && !kernel.is_setup && pixels.size() >= 3 &&
+                                pixels.rbegin()[1] != 1 && pixels.back().is_constant() && !checks_indices(kernel) &&
+                                !is_counted_;
     std::vector<Program> programs{transposition ? tiles_program(plan, kernel, *transposition, lanes)
                                                 : flat_program(plan, kernel, lanes)};
-    if (shares_windows) programs.push_back(windows_program(plan, kernel));
+    if (shares_windows) programs.push_back(windows_program(plan, kernel, pixels));
     const std::string support = is_counted_ ? print_extents(plan, kernel, signature, {flat_threads_}) : "";
     for (std::size_t variant = 0; variant < programs.size(); ++variant) {
       const int early_words = shares_windows && variant == 0 ? kEarlyWordsWhenIdle : kEarlyWords;
@@ -125,13 +128,12 @@ class ElementRoutine final : public GeneratedRoutine {
     return writer.finish();
   }
 
-  Program windows_program(const Plan& plan, const Kernel& kernel) {
-    const Value root = kernel.root;
+  Program windows_program(const Plan& plan, const Kernel& kernel, const Shape& pixels) {
     int lanes = 4;
-    while (root.dim(-1).offset() % lanes != 0) lanes /= 2;
-    Shape outer(root.shape().begin(), root.shape().end() - 1);
+    while (pixels.back().offset() % lanes != 0) lanes /= 2;
+    Shape outer(pixels.begin(), pixels.end() - 1);
     outer.back() = ceil_div(outer.back(), kWindowsPerThread);
-    inner_ = divisor_for(root.dim(-1).offset() / lanes);
+    inner_ = divisor_for(pixels.back().offset() / lanes);
     threads_.push_back(want(product(outer) * inner_.value));
 
     ProgramWriter writer(plan, signature);
@@ -146,10 +148,11 @@ class ElementRoutine final : public GeneratedRoutine {
     for (int window = 0; window < kWindowsPerThread; ++window) {
       Index index = first;
       index.back() = index.back() * kWindowsPerThread + window;
-      const Register guard = window == 0 ? kAlways : writer.narrow(kAlways, less(index.back(), root.dim(-2)));
+      const Register guard = window == 0 ? kAlways : writer.narrow(kAlways, less(index.back(), pixels.rbegin()[1]));
       for (int lane = 0; lane < lanes; ++lane) {
         points.push_back({index, guard});
         points.back().index.push_back(vector * lanes + lane);
+        points.back().index.resize(kernel.root.rank());
       }
     }
     FusedCode code(plan, kernel, writer);

@@ -6,6 +6,7 @@
 #include <optional>
 #include <utility>
 
+#include "base/fail.h"
 #include "cuda/generate/generated_routine.h"
 #include "cuda/generate/matrix_tiles.h"
 #include "cuda/generate/stage.h"
@@ -86,7 +87,12 @@ class MatrixRoutine final : public GeneratedRoutine {
     problem.row_tiles = divisor_for(divide_up(rows, tile.rows()));
     problem.column_tiles = divisor_for(divide_up(problem.columns, tile.columns()));
     launch.variant = static_cast<int>(chosen);
-    launch.grid = {static_cast<unsigned>(batch * problem.row_tiles.value * problem.column_tiles.value), 1, 1};
+    const std::int64_t blocks = batch * divide_up(rows, tile.rows()) * divide_up(problem.columns, tile.columns());
+    if (blocks > std::numeric_limits<int>::max()) {
+      fail(ErrorKind::kInvalidArgument, "{} products of {} by {} are more than a GPU can launch at once", batch, rows,
+           problem.columns);
+    }
+    launch.grid = {static_cast<unsigned>(blocks), 1, 1};
     launch.block = {static_cast<unsigned>(tile.threads()), 1, 1};
     launch.cluster = 1;
     launch.shared_bytes = tile.stages(target_, copies_) * tile.stage_bytes();

@@ -47,7 +47,8 @@ std::vector<MatrixTile> matrix_tiles_for(std::int64_t columns) {
   // The first one's warps share the depth.
   if (columns <= 32) return {{1, 1, 4, 2, 4}, {4, 1, 1, 2, 4}};
   if (columns <= 64) return {{1, 1, 4, 2, 4}, {2, 2, 1, 2, 4}, {4, 1, 1, 4, 8}};
-  return {{1, 1, 4, 2, 4}, {2, 2, 1, 2, 4}, {2, 2, 1, 3, 4}, {2, 2, 1, 4, 8}};
+  // Two large ones, so that one of them divides evenly among the multiprocessors more often.
+  return {{1, 1, 4, 2, 4}, {2, 2, 1, 2, 4}, {2, 2, 1, 3, columns % 192 == 0 ? 12 : 8}, {2, 2, 1, 4, 8}};
 }
 
 std::size_t choose_matrix_tile(const MatrixShape& shape, const std::vector<MatrixTile>& tiles, const Target& target) {

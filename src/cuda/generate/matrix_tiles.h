@@ -20,7 +20,7 @@ struct MatrixTile {
   int threads() const { return 32 * row_warps * column_warps * depth_warps; }
   int stage_bytes() const { return (rows() + columns() + (depth_warps > 1 ? 1 : 0)) * 64 * depth_warps; }
   /// The blocks that a multiprocessor's registers must hold.
-  int sharers() const { return fragments * octets > 16 ? 2 : fragments * octets > 8 ? 3 : 4; }
+  int sharers() const { return fragments * octets > 8 ? 2 : 4; }
   /// Copies run several steps ahead. Loads through registers cannot.
   int stages(const Target& target, bool copies) const;
 };

@@ -33,20 +33,33 @@ class Matrix {
     begin_kernel(args.control);
     const Index rows = measure<Extents, 1>(args).values[0];
     if (Extents::kIsCounted && first_row >= rows) return end_kernel(args.control);
-    // Each turn starts to fill one stage, and multiplies the next, which is the oldest.
-    int filled = 0;
+    Index depth = 0;
 #pragma unroll 1
-    for (Index depth = 0; depth < static_cast<Index>(p.depth) + (kStages - 1) * kDepth; depth += kDepth) {
-      const bool loads = depth < static_cast<Index>(p.depth);
-      const bool multiplies = depth >= (kStages - 1) * kDepth;
+    for (char* stage = shared_memory(); depth < (kStages - 1) * kDepth; depth += kDepth, stage += kStageBytes) {
+      a.start(args, batch, first_row, depth, stage), b.start(args, batch, first_column, depth, stage);
+      commit_copies();
+      a.land(args, batch, first_row, depth, stage), b.land(args, batch, first_column, depth, stage);
+    }
+    // Each turn fills one stage, with zeros past the end, and multiplies the next, which is the oldest. With no branch
+    // in it, the compiler hoists most of the address arithmetic and puts the rest between the products.
+    int filled = (kStages - 1) * kStageBytes;
+#pragma unroll 1
+    for (; depth < static_cast<Index>(p.depth) + (kStages - 1) * kDepth; depth += kDepth) {
       char* stage = shared_memory() + filled;
       filled = filled == (kStages - 1) * kStageBytes ? 0 : filled + kStageBytes;
-      if (multiplies) wait_for_commits<kStages - 2>(), __syncthreads();
-      if (loads) a.start(args, batch, first_row, depth, stage), b.start(args, batch, first_column, depth, stage);
+      const char* oldest = shared_memory() + filled + slice * kSliceBytes;
+      if constexpr (!Left::kIsCopied) a.start(args, batch, first_row, depth, stage);
+      if constexpr (!Right::kIsCopied) b.start(args, batch, first_column, depth, stage);
+      wait_for_commits<kStages - 2>();
+      __syncthreads();
+      accumulate(sums, oldest, row, kRows + column, 0);
+      if constexpr (Left::kIsCopied) a.start(args, batch, first_row, depth, stage);
+      accumulate(sums, oldest, row, kRows + column, 2);
+      if constexpr (Right::kIsCopied) b.start(args, batch, first_column, depth, stage);
       commit_copies();
-      if (multiplies) accumulate(sums, shared_memory() + filled + slice * kSliceBytes, row, kRows + column);
-      if (loads) a.land(args, batch, first_row, depth, stage), b.land(args, batch, first_column, depth, stage);
+      a.land(args, batch, first_row, depth, stage), b.land(args, batch, first_column, depth, stage);
     }
+    wait_for_copies();
     if constexpr (kDepthWarps > 1) join_slices(sums, slice);
     if (slice == 0) finish(args, sums, batch, rows, first_row + row, first_column + column);
     end_kernel(args.control);
@@ -140,14 +153,14 @@ class Matrix {
     for (int i = 0; i < (Loader::kNeedsRounding ? 4 : 0); ++i) words[i] = before_truncation(words[i]);
   }
 
-  /// `row` and `column` are the warp's first lines in the slice.
-  static STEPPE_DEVICE void accumulate(Sums& sums, const char* slice, int row, int column) {
+  /// Over two vectors of the depth from `first`. `row` and `column` are the warp's first lines in the slice.
+  static STEPPE_DEVICE void accumulate(Sums& sums, const char* slice, int row, int column, int first) {
     const unsigned lane = threadIdx.x % 32;
     const char* left = slice + row * 64;
     const char* right = slice + column * 64;
     if constexpr (kMultiplier == Multiplier::kFloat32) {
 #pragma unroll 1
-      for (int vector = 0; vector < 4; ++vector) {
+      for (int vector = first; vector < first + 2; ++vector) {
         const char* rows = left + place_of(lane / 4, vector);
         const char* columns = right + place_of(lane % 4 * 2, vector);
         Vector<float, 4> a[2 * kFragments];
@@ -165,20 +178,17 @@ class Matrix {
         }
       }
     } else {
+      unsigned b[kOctets / 2][4];
 #pragma unroll
-      for (int vector = 0; vector < 4; vector += 2) {
-        unsigned b[kOctets / 2][4];
+      for (int j = 0; j < kOctets / 2; ++j)
+        load_fragments<Right>(b[j], right + j * 1024 + place_of(lane / 16 * 8 + lane % 8, first + lane / 8 % 2));
 #pragma unroll
-        for (int j = 0; j < kOctets / 2; ++j)
-          load_fragments<Right>(b[j], right + j * 1024 + place_of(lane / 16 * 8 + lane % 8, vector + lane / 8 % 2));
+      for (int i = 0; i < kFragments; ++i) {
+        unsigned a[4];
+        load_fragments<Left>(a, left + i * 1024 + place_of(lane % 16, first + lane / 16));
 #pragma unroll
-        for (int i = 0; i < kFragments; ++i) {
-          unsigned a[4];
-          load_fragments<Left>(a, left + i * 1024 + place_of(lane % 16, vector + lane / 16));
-#pragma unroll
-          for (int j = 0; j < kOctets; ++j)
-            multiply<kIsHalf>(sums[i][j], a, b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
-        }
+        for (int j = 0; j < kOctets; ++j)
+          multiply<kIsHalf>(sums[i][j], a, b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
       }
     }
   }
