@@ -51,6 +51,7 @@ class Job:
     precision: str
     cases: list[Path]
     series: bool
+    captures: bool = True
 
 
 class Ort:
@@ -154,7 +155,7 @@ def ort_trials(job: Job) -> Iterator[Trial]:
     if not Ort.model(job).exists():
         return
     makers = [partial(direct, settings) for settings in ORT_SETTINGS if job.cases]
-    if not UNCAPTURABLE & {node.op_type for node in onnx.load(job.folder / "model.onnx").graph.node}:
+    if job.captures and not UNCAPTURABLE & {node.op_type for node in onnx.load(job.folder / "model.onnx").graph.node}:
         makers += [partial(captured, case, settings) for case, settings in product(job.cases, ORT_SETTINGS)]
     for make in makers:
         with failed_settings_skipped(job):
@@ -265,6 +266,7 @@ def main() -> int:
     parser.add_argument("--precisions", nargs="+", default=["tf32", "fp16"], choices=PRECISIONS)
     parser.add_argument("--peers", type=Path, help="give ratios against this --json file of torch_peer or a peer's run")
     parser.add_argument("--together", type=int, default=1, help="sessions to load at once, given the GPU memory")
+    parser.add_argument("--no-capture", action="store_true", help="skip ONNX Runtime's graphs, if only `host` matters")
     parser.add_argument("--json", type=Path)
     args = parser.parse_intermixed_args()
     try:
@@ -277,7 +279,7 @@ def main() -> int:
     for (name, cases), precision, engine in product(chosen.items(), args.precisions, sorted(args.engines)):
         folder = args.models / name
         runs = [folder / case for case in cases if case != "series"]
-        entrants.append((engine, Job(folder, precision, runs, "series" in cases)))
+        entrants.append((engine, Job(folder, precision, runs, "series" in cases, not args.no_capture)))
     right = True
     for first in range(0, len(entrants), args.together):
         right &= race_together(entrants[first : first + args.together], board)

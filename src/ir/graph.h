@@ -172,7 +172,8 @@ struct PackedConv {
 struct MatMul {};
 
 /// (q [batch..., m, d], k [batch..., n, d], v [batch..., n, e], scores [batch..., m, n]) -> softmax(scores) v.
-/// `scores` is a pointwise function of the node's own `Scores`, which stands for q kᵀ.
+/// `scores` is a pointwise function of the node's own `Scores`, which stands for q kᵀ. An optional fifth input, a
+/// scalar zero, replaces the weights that are NaN.
 struct Attention {};
 
 /// (q, k). Never computed by itself: see Attention.

@@ -64,9 +64,10 @@ class MatrixRoutine final : public GeneratedRoutine {
 
     support += print_extents(plan, kernel, signature, {extents[1]});
 
-    tiles_ = matrix_tiles_for(extents[2].range().high);
+    tiles_ = matrix_tiles_for(extents[2].range().high, target_);
     if (!is_forced_ && std::ranges::all_of(extents, &Expr::is_constant))
-      tiles_ = {tiles_[tile_for(extents[0].offset(), extents[1].offset(), extents[2].offset(), extents[3].offset())]};
+      tiles_ = {tiles_[tile_for(
+          shape_of(extents[0].offset(), extents[1].offset(), extents[2].offset(), extents[3].offset()))]};
     for (const MatrixTile& tile : tiles_) {
       add_source({"matrix.cuh", "MatrixProblem problem;", support,
                   fmt::format("{}, {}", tile.threads(), tile.sharers()),
@@ -82,12 +83,13 @@ class MatrixRoutine final : public GeneratedRoutine {
     const std::int64_t rows = most(frame, extents_[1]);
     MatrixProblem problem{get(frame, extents_[2]), get(frame, extents_[3])};
     if (batch == 0 || rows == 0 || problem.columns == 0) return false;
-    const std::size_t chosen = tile_for(batch, rows, problem.columns, problem.depth);
+    const MatrixShape shape = shape_of(batch, rows, problem.columns, problem.depth);
+    const std::size_t chosen = tile_for(shape);
     const MatrixTile& tile = tiles_[chosen];
     problem.row_tiles = divisor_for(divide_up(rows, tile.rows()));
     problem.column_tiles = divisor_for(divide_up(problem.columns, tile.columns()));
     launch.variant = static_cast<int>(chosen);
-    const std::int64_t blocks = batch * divide_up(rows, tile.rows()) * divide_up(problem.columns, tile.columns());
+    const std::int64_t blocks = shape.blocks(tile);
     if (blocks > std::numeric_limits<int>::max()) {
       fail(ErrorKind::kInvalidArgument, "{} products of {} by {} are more than a GPU can launch at once", batch, rows,
            problem.columns);
@@ -95,15 +97,18 @@ class MatrixRoutine final : public GeneratedRoutine {
     launch.grid = {static_cast<unsigned>(blocks), 1, 1};
     launch.block = {static_cast<unsigned>(tile.threads()), 1, 1};
     launch.cluster = 1;
-    launch.shared_bytes = tile.stages(target_, copies_) * tile.stage_bytes();
+    launch.shared_bytes = matrix_shared_bytes(shape, tile, target_, copies_);
     write_arguments(frame, control, launch, problem);
     return true;
   }
 
  private:
-  std::size_t tile_for(std::int64_t batch, std::int64_t rows, std::int64_t columns, std::int64_t depth) const {
-    return is_forced_ ? forced_tile() % tiles_.size()
-                      : choose_matrix_tile({batch, rows, columns, depth, 16 / lanes_, uses_cores_}, tiles_, target_);
+  MatrixShape shape_of(std::int64_t batch, std::int64_t rows, std::int64_t columns, std::int64_t depth) const {
+    return {batch, rows, columns, depth, 16 / lanes_, uses_cores_};
+  }
+
+  std::size_t tile_for(const MatrixShape& shape) const {
+    return is_forced_ ? forced_tile() % tiles_.size() : choose_matrix_tile(shape, tiles_, target_);
   }
 
   /// Lines are the rows of the left operand or the columns of the right one; what lies outside is zero.

@@ -7,48 +7,63 @@
 namespace steppe::cuda {
 namespace {
 
-// In cycles of one multiprocessor.
-constexpr double kBytesFromL2 = 32;
-constexpr double kSharedBytes = 128;
-constexpr double kStepLatency = 120;
-constexpr double kBlockLatency = 2000;
+// In cycles of one multiprocessor, as an H200 showed them. L2 gives more when a step takes whole lines of it.
+constexpr double kBytesOfHalfLines = 24;
+constexpr double kBytesOfWholeLines = 34;
+constexpr double kStepLatency = 60;
+constexpr double kBlockLatency = 4000;
+/// A shorter kernel gains more from starting early than from an even spread.
+constexpr double kCyclesWorthSpreading = 15000;
 
 /// The products that a multiprocessor sums in a cycle. Consumer chips halve their tensor cores' rate for float32 sums.
 double products_per_cycle(const MatrixShape& shape, const Target& target) {
   const int chip = target.compute_capability;
-  if (!shape.uses_tensor_cores) return chip <= 80 ? 64 : 128;
+  if (!shape.uses_tensor_cores) return (chip <= 80 ? 64 : 128) / 1.5;
   return (chip == 80 ? 2048 : chip == 90 || chip == 100 ? 2560 : 512) / shape.element_bytes;
 }
 
 double cycles(const MatrixShape& shape, const MatrixTile& tile, const Target& target) {
-  const std::int64_t blocks =
-      shape.batch * divide_up(shape.rows, tile.rows()) * divide_up(shape.columns, tile.columns());
-  const std::int64_t load = divide_up(blocks, target.multiprocessors);
+  const std::int64_t load = divide_up(shape.blocks(tile), target.multiprocessors);
   const int resident =
       std::clamp(target.shared_bytes_per_block / (tile.stages(target, true) * tile.stage_bytes()), 1, tile.sharers());
   const int step_depth = 64 * tile.depth_warps / shape.element_bytes;
   const auto steps = static_cast<double>(divide_up(shape.depth, step_depth));
   const double multiplying = tile.rows() * tile.columns() * step_depth / products_per_cycle(shape, target);
-  const double loading = tile.stage_bytes() / kBytesFromL2;
-  const double reading = 2.0 * tile.threads() * (16 * tile.fragments + 8 * tile.octets) / kSharedBytes;
+  const double loading = tile.stage_bytes() / (tile.depth_warps > 1 ? kBytesOfWholeLines : kBytesOfHalfLines);
+  const double reading = tile.threads() * (shape.uses_tensor_cores ? (2 * tile.fragments + tile.octets) / 8.0
+                                                                   : tile.fragments + tile.octets);
   // The three overlap only in part, and a block's latencies hide only behind other blocks.
-  const double step = (std::max({multiplying, loading, reading}) + multiplying + loading + reading) / 2;
-  return static_cast<double>(load) * (steps * step + tile.rows() * tile.columns() / 8.0) +
+  const double step = std::max({multiplying, loading, reading}) + 0.15 * (multiplying + loading + reading);
+  return static_cast<double>(load) * (steps * step + tile.rows() * tile.columns() * tile.depth_warps / 8.0) +
          static_cast<double>(divide_up(load, resident)) * (steps * kStepLatency + kBlockLatency);
 }
 
 }  // namespace
 
 int MatrixTile::stages(const Target& target, bool copies) const {
-  return copies ? std::clamp((target.shared_bytes_per_block / 2 - 1024) / stage_bytes(), 2, 4) : 2;
+  const int room = target.shared_bytes_per_block / std::min(sharers(), 2) - 1024;
+  return copies ? std::clamp(room / stage_bytes(), 2, 4) : 2;
 }
 
-std::vector<MatrixTile> matrix_tiles_for(std::int64_t columns) {
-  // The first one's warps share the depth.
-  if (columns <= 32) return {{1, 1, 4, 2, 4}, {4, 1, 1, 2, 4}};
-  if (columns <= 64) return {{1, 1, 4, 2, 4}, {2, 2, 1, 2, 4}, {4, 1, 1, 4, 8}};
-  // Two large ones, so that one of them divides evenly among the multiprocessors more often.
-  return {{1, 1, 4, 2, 4}, {2, 2, 1, 2, 4}, {2, 2, 1, 3, columns % 192 == 0 ? 12 : 8}, {2, 2, 1, 4, 8}};
+std::int64_t MatrixShape::blocks(const MatrixTile& tile) const {
+  return batch * divide_up(rows, tile.rows()) * divide_up(columns, tile.columns());
+}
+
+std::vector<MatrixTile> matrix_tiles_for(std::int64_t columns, const Target& target) {
+  const MatrixTile smallest{1, 1, 4, 2, 4};
+  if (columns <= 32) return {smallest, {4, 1, 1, 2, 4}};
+  if (columns <= 64) return {smallest, {2, 2, 1, 2, 4}, {4, 1, 1, 4, 8}};
+  // For long sums, two sets of warps share the depth.
+  MatrixTile deep{2, 2, 2, 3, 12};
+  if (columns % deep.columns() != 0 || 2 * deep.stage_bytes() > target.shared_bytes_per_block) deep.octets = 8;
+  return {smallest, {2, 2, 1, 2, 4}, {2, 2, 1, 3, 8}, deep};
+}
+
+int matrix_shared_bytes(const MatrixShape& shape, const MatrixTile& tile, const Target& target, bool copies) {
+  const int needed = tile.stages(target, copies) * tile.stage_bytes();
+  const std::int64_t load = divide_up(shape.blocks(tile), target.multiprocessors);
+  if (target.compute_capability < 90 || cycles(shape, tile, target) < kCyclesWorthSpreading) return needed;
+  return std::max(needed, static_cast<int>(target.shared_bytes_per_block / (load + 1)));
 }
 
 std::size_t choose_matrix_tile(const MatrixShape& shape, const std::vector<MatrixTile>& tiles, const Target& target) {

@@ -20,7 +20,7 @@ struct MatrixTile {
   int threads() const { return 32 * row_warps * column_warps * depth_warps; }
   int stage_bytes() const { return (rows() + columns() + (depth_warps > 1 ? 1 : 0)) * 64 * depth_warps; }
   /// The blocks that a multiprocessor's registers must hold.
-  int sharers() const { return fragments * octets > 8 ? 2 : 4; }
+  int sharers() const { return (fragments * octets > 8 ? 256 : 512) / threads(); }
   /// Copies run several steps ahead. Loads through registers cannot.
   int stages(const Target& target, bool copies) const;
 };
@@ -32,12 +32,18 @@ struct MatrixShape {
   std::int64_t depth = 0;
   int element_bytes = 4;
   bool uses_tensor_cores = false;
+
+  std::int64_t blocks(const MatrixTile& tile) const;
 };
 
 /// The tiles worth compiling for a product of at most so many columns.
-std::vector<MatrixTile> matrix_tiles_for(std::int64_t columns);
+std::vector<MatrixTile> matrix_tiles_for(std::int64_t columns, const Target& target);
 
 /// The place in `tiles` of the one that the cost model expects to be fastest.
 std::size_t choose_matrix_tile(const MatrixShape& shape, const std::vector<MatrixTile>& tiles, const Target& target);
+
+/// What a block asks for. A kernel that starts while the one before still runs has its blocks put wherever there is
+/// room first, several to a multiprocessor while others get none. Asking for more than it needs spreads them evenly.
+int matrix_shared_bytes(const MatrixShape& shape, const MatrixTile& tile, const Target& target, bool copies);
 
 }  // namespace steppe::cuda

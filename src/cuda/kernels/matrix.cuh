@@ -193,23 +193,25 @@ class Matrix {
     }
   }
 
-  /// Leaves the total in the warp of the first slice.
+  /// Leaves the total in the warps of the first slice.
   static STEPPE_DEVICE void join_slices(Sums& sums, int slice) {
-    static_assert(kRowWarps * kColumnWarps == 1 && kOctets == 4);
+    constexpr int kSliceThreads = kThreads / kDepthWarps;
+    constexpr int kParts = kFragments * kOctets;
+    static_assert((kDepthWarps - 1) * kParts * kSliceThreads * 16 <= kStages * kStageBytes);
+    float4* parts = reinterpret_cast<float4*>(shared_memory()) + threadIdx.x % kSliceThreads;
     __syncthreads();
-    float4* parts = reinterpret_cast<float4*>(shared_memory()) + threadIdx.x % 32;
 #pragma unroll
-    for (int i = 0; i < 4 * kFragments; ++i) {
-      const float* own = sums[i / 4][i % 4];
-      if (slice > 0) parts[((slice - 1) * 4 * kFragments + i) * 32] = float4{own[0], own[1], own[2], own[3]};
+    for (int i = 0; i < kParts; ++i) {
+      const float* own = sums[i / kOctets][i % kOctets];
+      if (slice > 0) parts[((slice - 1) * kParts + i) * kSliceThreads] = float4{own[0], own[1], own[2], own[3]};
     }
     __syncthreads();
 #pragma unroll 1
     for (int other = 0; slice == 0 && other < kDepthWarps - 1; ++other) {
 #pragma unroll
-      for (int i = 0; i < 4 * kFragments; ++i) {
-        const float4 part = parts[(other * 4 * kFragments + i) * 32];
-        float* own = sums[i / 4][i % 4];
+      for (int i = 0; i < kParts; ++i) {
+        const float4 part = parts[(other * kParts + i) * kSliceThreads];
+        float* own = sums[i / kOctets][i % kOctets];
         own[0] += part.x, own[1] += part.y, own[2] += part.z, own[3] += part.w;
       }
     }
