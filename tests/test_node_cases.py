@@ -56,7 +56,8 @@ def cases():
         everything = collect_testcases(None)
     grouped = defaultdict(list)
     for case in everything:
-        if case.name not in WRONG_CASES:
+        # Bernoulli's cases expect the draws of NumPy's generator. test_random_operators.py checks its distribution.
+        if case.name not in WRONG_CASES and not case.name.startswith("test_bernoulli"):
             grouped[name_of(case.model.graph.node[-1]) if is_supported(case) else None].append(case)
     return grouped
 

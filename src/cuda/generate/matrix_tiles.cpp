@@ -19,7 +19,7 @@ constexpr double kCyclesWorthSpreading = 15000;
 double products_per_cycle(const MatrixShape& shape, const Target& target) {
   const int chip = target.compute_capability;
   if (!shape.uses_tensor_cores) return (chip <= 80 ? 64 : 128) / 1.5;
-  return (chip == 80 ? 2048 : chip == 90 || chip == 100 ? 2560 : 512) / shape.element_bytes;
+  return (chip == 80 ? 2048 : chip == 90 || chip == 100 ? 2560.0 : 512) / shape.element_bytes;
 }
 
 double cycles(const MatrixShape& shape, const MatrixTile& tile, const Target& target) {
