@@ -14,6 +14,7 @@ Result = TypeVar("Result")
 Call = Callable[[], object]
 
 PRECISIONS = ["tf32", "fp16", "fp32"]
+PERIOD = 150.0  # Milliseconds of calls behind one figure.
 
 
 def command_line(description: str | None) -> argparse.ArgumentParser:
@@ -27,10 +28,10 @@ def once(call: Call) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
-def steady(call: Call) -> float:
-    """The median milliseconds over about 150 ms of calls, after four to warm up."""
+def steady(call: Call, period: float = PERIOD) -> float:
+    """The median milliseconds over about `period` milliseconds of calls, after four to warm up."""
     warm = min(once(call) for _ in range(4))
-    return statistics.median(once(call) for _ in range(int(min(max(150 / warm, 3), 200))))
+    return statistics.median(once(call) for _ in range(int(min(max(period / warm, 3), 200))))
 
 
 def fresh_worker() -> ProcessPoolExecutor:

@@ -28,7 +28,7 @@ import onnx
 
 from bench import agree, zoo
 from bench.agree import Board, Figures
-from bench.harness import PRECISIONS, Call, command_line, fresh_worker, once, open_session, steady
+from bench.harness import PERIOD, PRECISIONS, Call, command_line, fresh_worker, once, open_session, steady
 
 Rows = dict[str, Figures]  # By case.
 Trial = Callable[[], Rows]
@@ -52,6 +52,7 @@ class Job:
     cases: list[Path]
     series: bool
     captures: bool = True
+    period: float = PERIOD
 
 
 class Ort:
@@ -111,7 +112,10 @@ def measure(engine: Ort | Steppe, job: Job) -> Rows:
     rows: Rows = {}
     for case in job.cases:
         feed, expected = zoo.inputs(case), zoo.expected(case)
-        rows[case.name] = {"host": steady(engine.host(feed)), "device": steady(engine.device(feed))}
+        rows[case.name] = {
+            "host": steady(engine.host(feed), job.period),
+            "device": steady(engine.device(feed), job.period),
+        }
         if expected:
             rows[case.name]["off"] = off(engine, job, feed, expected)
     return rows
@@ -150,7 +154,7 @@ def ort_trials(job: Job) -> Iterator[Trial]:
     def captured(case: Path, settings: dict[str, str]) -> Trial:  # A captured graph serves one shape.
         run = Ort(job, settings | {"enable_cuda_graph": "1"}).device(zoo.inputs(case))
         run()
-        return lambda: {case.name: {"device": steady(run)}}
+        return lambda: {case.name: {"device": steady(run, job.period)}}
 
     if not Ort.model(job).exists():
         return
@@ -267,6 +271,7 @@ def main() -> int:
     parser.add_argument("--peers", type=Path, help="give ratios against this --json file of torch_peer or a peer's run")
     parser.add_argument("--together", type=int, default=1, help="sessions to load at once, given the GPU memory")
     parser.add_argument("--no-capture", action="store_true", help="skip ONNX Runtime's graphs, if only `host` matters")
+    parser.add_argument("--milliseconds", type=float, default=PERIOD, help="how long to time each figure for")
     parser.add_argument("--json", type=Path)
     args = parser.parse_intermixed_args()
     try:
@@ -279,7 +284,9 @@ def main() -> int:
     for (name, cases), precision, engine in product(chosen.items(), args.precisions, sorted(args.engines)):
         folder = args.models / name
         runs = [folder / case for case in cases if case != "series"]
-        entrants.append((engine, Job(folder, precision, runs, "series" in cases, not args.no_capture)))
+        entrants.append(
+            (engine, Job(folder, precision, runs, "series" in cases, not args.no_capture, args.milliseconds))
+        )
     right = True
     for first in range(0, len(entrants), args.together):
         right &= race_together(entrants[first : first + args.together], board)
