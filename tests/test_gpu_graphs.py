@@ -194,6 +194,14 @@ def test_a_trace_lists_the_last_run_of_each_shape(device, tmp_path, monkeypatch)
     assert sum(float(launch["added"]) for launch in launches) == pytest.approx(float(launches[-1]["end"]), abs=0.1)
 
 
+def test_a_trace_notes_how_hopper_divided_a_product(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("STEPPE_TRACE", str(tmp_path / "trace.tsv"))
+    open_session(LONG_SUMS, device, "tf32").run(None, {"x": random_array((3, 2048))})
+    launches = csv.DictReader((tmp_path / "trace.tsv").read_text().splitlines()[1:], delimiter="\t")
+    (product,) = (launch for launch in launches if launch["kind"] == "matmul")
+    assert (f"split{product['cluster']}" in product["note"]) == ("wgmma" in product["detail"])
+
+
 @pytest.mark.parametrize("ending", ["pass", "del session", "ctypes.CDLL(None).exit(0)"])
 def test_the_process_may_exit_while_graphs_are_being_built(device, ending, tmp_path):
     onnx.save(NEGATE, tmp_path / "model.onnx")

@@ -91,7 +91,7 @@ void LoadedPlan::survey_steps() {
 
 bool LoadedPlan::prepare(Frame& frame, Call& call) const {
   const LoadedKernel& kernel = kernels[call.kernel];
-  call.launch = {.parameter = std::move(call.launch.parameter)};
+  call.launch = {.parameter = std::move(call.launch.parameter), .wants_note = !settings.trace_file.empty()};
   call.launch.parameter.clear();
   if (kernel.next_weights >= 0) {
     call.control.next_weights = frame.addresses[kernel.next_weights];

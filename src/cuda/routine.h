@@ -50,8 +50,9 @@ struct Launch {
   unsigned cluster = 1;  ///< Blocks in a cluster, along x.
   unsigned shared_bytes = 0;
   std::vector<std::byte> parameter;
-  /// More about the variant, for a trace.
+  /// More about the variant, if a trace file wants it. Writing it takes longer than the rest of a launch.
   std::string note;
+  bool wants_note = false;
 };
 
 /// How a GPU runs one kernel of a plan. On sm_90 and later every kernel may be chained to the one before it by

@@ -56,17 +56,12 @@ struct RunLog {
     plan = &running;
     name_of = std::move(names);
     launches.clear();
-    for (auto& values : symbols) spare_symbols.push_back(std::move(values));
     symbols.clear();
   }
 
   /// Returns the place of `values` in `symbols`.
   int note_symbols(const std::vector<std::int64_t>& values) {
-    if (symbols.empty() || symbols.back() != values) {
-      if (spare_symbols.empty()) spare_symbols.emplace_back();
-      symbols.push_back(std::move(spare_symbols.back() = values));
-      spare_symbols.pop_back();
-    }
+    if (symbols.empty() || symbols.back() != values) symbols.push_back(values);
     return static_cast<int>(symbols.size()) - 1;
   }
 
@@ -74,9 +69,6 @@ struct RunLog {
   std::vector<Launch> launches;
   /// The values of the plan's symbols, each time that they changed.
   std::vector<std::vector<std::int64_t>> symbols;
-  /// The memory of earlier runs' `symbols`. A loop fills megabytes, and fresh pages would slow the run that is
-  /// measured.
-  std::vector<std::vector<std::int64_t>> spare_symbols;
   const Plan* plan = nullptr;
   std::function<KernelName(int kernel)> name_of;
   /// If set, it fills `launches`. It is called after the run, so that fetching a GPU's stamps is no part of that.

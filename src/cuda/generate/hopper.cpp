@@ -132,7 +132,7 @@ class HopperRoutine final : public GeneratedRoutine {
     launch.block = {static_cast<unsigned>(tile.threads()), 1, 1};
     launch.cluster = 1U << division.log_splits;
     launch.shared_bytes = division.shared_bytes;
-    if (control.stamps != nullptr && control.independent == 0) launch.note = describe(shape, tile, division, target_);
+    if (launch.wants_note && control.independent == 0) launch.note = describe(shape, tile, division, target_);
     struct alignas(64) {
       std::array<std::byte, sizeof(CUtensorMap)> bytes;
     } const map{std::bit_cast<std::array<std::byte, sizeof(CUtensorMap)>>(encode_map(input, shape, tile, division))};
@@ -141,7 +141,7 @@ class HopperRoutine final : public GeneratedRoutine {
   }
 
  private:
-  /// Models repeat their layers, so a thread remembers its last few choices.
+  /// Models repeat their layers, and one that cannot be a graph all of them, so a thread remembers its last choices.
   Division division_for(const ConvShape& shape) const {
     if (is_forced_) return divide(shape, tiles_, target_, forced_tile());
     struct Choice {
@@ -149,7 +149,7 @@ class HopperRoutine final : public GeneratedRoutine {
       int multiprocessors = 0;
       Division division;
     };
-    thread_local std::array<Choice, 16> choices;
+    thread_local std::array<Choice, 64> choices;
     thread_local std::size_t made = 0;
     for (const Choice& choice : choices) {
       if (choice.shape == shape && choice.multiprocessors == target_.multiprocessors) return choice.division;
