@@ -6,9 +6,6 @@ file(RELATIVE_PATH library_from_program ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INS
 set_target_properties(steppe_cli PROPERTIES INSTALL_RPATH
                                             "$ORIGIN/${library_from_program};$ORIGIN/${library_from_program}/steppe")
 set_target_properties(steppe PROPERTIES INSTALL_RPATH $ORIGIN/steppe)
-if(TARGET steppe_ort_plugin)
-  set_property(TARGET steppe_ort_plugin APPEND PROPERTY INSTALL_RPATH $ORIGIN/steppe)
-endif()
 # An RPATH, unlike a RUNPATH, also serves what the bundled libraries need of each other.
 target_link_options(steppe PRIVATE LINKER:--disable-new-dtags)
 
