@@ -11,6 +11,7 @@ namespace steppe {
 namespace {
 
 constexpr std::size_t kMaxAtomOperands = 4;
+constexpr std::uint64_t kForever = ~std::uint64_t{0};
 
 Range range_of_atom(const ExprNode& atom, const std::array<Range, kMaxAtomOperands>& operands) {
   const auto [a, b, c, unused] = operands;
@@ -83,13 +84,13 @@ Slot ShapeProgram::append(Instruction instruction) {
 }
 
 ShapeValues::ShapeValues(const ShapeProgram& program, int symbol_count)
-    : program_(&program),
-      symbols_(symbol_count),
-      values_(program.instructions_.size()),
-      wrapped_(program.instructions_.size()),
-      stamps_(program.instructions_.size()),
-      counts_(symbol_count),
-      ranges_(program.instructions_.size()) {}
+    : program_(&program), symbols_(symbol_count), counts_(symbol_count), ranges_(program.instructions_.size()) {
+  cells_.reserve(program.instructions_.size());
+  for (const ShapeProgram::Instruction& instruction : program.instructions_) {
+    const bool is_constant = instruction.code == ShapeProgram::Code::kConstant;
+    cells_.push_back({instruction.immediate, is_constant ? kForever : 0, false, instruction.is_counted});
+  }
+}
 
 void ShapeValues::set_symbol(int id, std::int64_t value) {
   if (symbols_[id] == value && counts_[id] != Count::kAwaited) return;
@@ -126,9 +127,8 @@ std::int64_t ShapeValues::peek(Slot slot) {
 }
 
 Range ShapeValues::range(Slot slot) {
-  const ShapeProgram::Instruction& instruction = program_->instructions_[slot];
-  if (!instruction.is_counted) return {(*this)[slot], (*this)[slot]};
-  if (ranges_[slot].first != stamp_) ranges_[slot] = {stamp_, compute_range(instruction)};
+  if (!cells_[slot].is_counted) return {(*this)[slot], (*this)[slot]};
+  if (ranges_[slot].first != stamp_) ranges_[slot] = {stamp_, compute_range(program_->instructions_[slot])};
   return ranges_[slot].second;
 }
 
@@ -193,9 +193,8 @@ std::int64_t ShapeValues::compute(Slot slot) {
       break;
     }
   }
-  stamps_[slot] = stamp_;
-  wrapped_[slot] = static_cast<std::uint8_t>(wraps);
-  return values_[slot] = value;
+  cells_[slot] = {value, stamp_, wraps, instruction.is_counted};
+  return value;
 }
 
 }  // namespace steppe

@@ -57,27 +57,32 @@ class ShapeValues {
 
   /// What can be said without waiting.
   Range range(Slot slot);
-  std::int64_t most(Slot slot) { return program_->instructions_[slot].is_counted ? range(slot).high : (*this)[slot]; }
-  bool is_settled(Slot slot) { return range(slot).low == range(slot).high; }
+  std::int64_t most(Slot slot) { return cells_[slot].is_counted ? range(slot).high : (*this)[slot]; }
+  bool is_settled(Slot slot) { return !cells_[slot].is_counted || range(slot).low == range(slot).high; }
   /// The value, after which the counts that it waited for are as unknown as before.
   std::int64_t peek(Slot slot);
 
-  std::int64_t operator[](Slot slot) { return stamps_[slot] == stamp_ ? values_[slot] : compute(slot); }
+  std::int64_t operator[](Slot slot) { return cells_[slot].stamp >= stamp_ ? cells_[slot].value : compute(slot); }
   std::vector<std::int64_t> all(const std::vector<Slot>& slots);
   /// Whether the sums and products that give this value, which has been asked for, went past 64 bits and wrapped.
-  bool wrapped(Slot slot) const { return wrapped_[slot] != 0; }
+  bool wrapped(Slot slot) const { return cells_[slot].wrapped; }
 
  private:
   enum class Count : std::uint8_t { kAbsent, kAwaited, kKnown };
+  /// All that a read of a known value touches.
+  struct Cell {
+    std::int64_t value = 0;
+    std::uint64_t stamp = 0;  ///< The last for which the value holds.
+    bool wrapped = false;
+    bool is_counted = false;
+  };
 
   std::int64_t compute(Slot slot);
   Range compute_range(const ShapeProgram::Instruction& instruction);
 
   const ShapeProgram* program_;
   std::vector<std::int64_t> symbols_;
-  std::vector<std::int64_t> values_;
-  std::vector<std::uint8_t> wrapped_;
-  std::vector<std::uint64_t> stamps_;
+  std::vector<Cell> cells_;
   std::uint64_t stamp_ = 1;
   std::vector<Count> counts_;
   std::vector<std::pair<std::uint64_t, Range>> ranges_;

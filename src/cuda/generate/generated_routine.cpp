@@ -25,7 +25,8 @@ std::unique_ptr<GeneratedRoutine> make_routine(const Plan& plan, const Kernel& k
 Divisor divisor_for(std::int64_t value) {
   const auto by = static_cast<std::uint64_t>(std::clamp<std::int64_t>(value, 1, std::numeric_limits<int>::max()));
   const int shift = static_cast<int>(std::bit_width(by - 1));
-  return {static_cast<int>(by), static_cast<unsigned>((((std::uint64_t{1} << shift) - by) << 32) / by + 1), shift};
+  const std::uint64_t excess = (std::uint64_t{1} << shift) - by;
+  return {static_cast<int>(by), excess == 0 ? 1 : static_cast<unsigned>((excess << 32) / by + 1), shift};
 }
 
 // A target with no count of multiprocessors stands for every card of its chip, any of which may choose another tile.
@@ -38,7 +39,10 @@ std::int64_t GeneratedRoutine::forced_tile() const { return is_forced_ ? switche
 void GeneratedRoutine::bind(ShapeProgram& shapes) {
   slots_ = shapes.add_all(wanted_);
   divisors_ = shapes.add_all(signature.divisors);
-  for (const Signature::Parameter& parameter : signature.parameters) parameters_.push_back(shapes.add(parameter.value));
+  for (const Signature::Parameter& parameter : signature.parameters)
+    parameters_.emplace_back(shapes.add(parameter.value), parameter.type);
+  signature_room_ = (signature.buffers.size() + parameters_.size()) * 2 * sizeof(std::int64_t) +
+                    divisors_.size() * (sizeof(Divisor) + alignof(Divisor));
 }
 
 GeneratedRoutine::Wanted GeneratedRoutine::want(const Expr& value) {
@@ -89,28 +93,16 @@ extern "C" __global__ __launch_bounds__({}) void {}(const __grid_constant__ Argu
                                        parts.support, parts.bounds, kind, parts.body)});
 }
 
-void GeneratedRoutine::append(std::vector<std::byte>& to, const void* data, std::size_t size, std::size_t alignment) {
-  const std::size_t start = (to.size() + alignment - 1) & ~(alignment - 1);
-  to.resize(start + size);
-  std::memcpy(to.data() + start, data, size);
-}
-
-void GeneratedRoutine::write_signature(Frame& frame, std::vector<std::byte>& to) const {
-  for (const Signature::BufferUse& use : signature.buffers) {
-    append(to, static_cast<const void*>(&frame.addresses[use.buffer]), sizeof(void*), alignof(void*));
+void GeneratedRoutine::write_signature(Frame& frame, ArgumentWriter& to) const {
+  for (const Signature::BufferUse& use : signature.buffers) to.append(frame.addresses[use.buffer]);
+  for (const Slot slot : divisors_) to.append(divisor_for(frame.values[slot]));
+  for (const auto& [slot, type] : parameters_) {
+    if (type == DType::kInt32) {
+      to.append(static_cast<std::int32_t>(frame.values[slot]));
+    } else {
+      write_element(to.place(size_of(type), size_of(type)), type, 0, frame.values[slot]);
+    }
   }
-  for (const Slot slot : divisors_) {
-    const Divisor divisor = divisor_for(frame.values[slot]);
-    append(to, &divisor, sizeof divisor, alignof(Divisor));
-  }
-  for (std::size_t i = 0; i < parameters_.size(); ++i) {
-    const DType type = signature.parameters[i].type;
-    std::int64_t element = 0;
-    write_element(&element, type, 0, frame.values[parameters_[i]]);
-    append(to, &element, size_of(type), size_of(type));
-  }
-  // The driver copies the whole struct, with its padding.
-  to.resize((to.size() + 63) / 64 * 64);
 }
 
 std::string product_kind(const Plan& plan, const Kernel& kernel) {

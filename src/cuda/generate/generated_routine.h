@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "cuda/kernels/problems.cuh"
@@ -61,10 +62,14 @@ class GeneratedRoutine : public Routine {
   /// Fills `launch.parameter`; `members` are those that describe the problem.
   template <class... Members>
   void write_arguments(Frame& frame, const Control& control, Launch& launch, const Members&... members) const {
-    launch.parameter.clear();
-    append(launch.parameter, &control, sizeof control, alignof(Control));
-    (append(launch.parameter, &members, sizeof members, alignof(Members)), ...);
-    write_signature(frame, launch.parameter);
+    // No item takes more than its size and its alignment, and the driver copies the struct's padding too.
+    launch.parameter.resize((sizeof control + ... + (sizeof members + alignof(Members))) + signature_room_ +
+                            kStructAlignment);
+    ArgumentWriter to{launch.parameter.data()};
+    to.append(control);
+    (to.append(members), ...);
+    write_signature(frame, to);
+    launch.parameter.resize((to.size + kStructAlignment - 1) / kStructAlignment * kStructAlignment);
   }
 
   /// From $STEPPE_TILE, or -1. If that is set at load, it may change from run to run.
@@ -74,13 +79,30 @@ class GeneratedRoutine : public Routine {
   bool is_forced_;
 
  private:
-  static void append(std::vector<std::byte>& to, const void* data, std::size_t size, std::size_t alignment);
-  void write_signature(Frame& frame, std::vector<std::byte>& to) const;
+  static constexpr std::size_t kStructAlignment = 64;
+
+  /// Lays out the members of a struct, in memory that has room for them.
+  struct ArgumentWriter {
+    std::byte* start;
+    std::size_t size = 0;
+
+    std::byte* place(std::size_t bytes, std::size_t alignment) {
+      size = ((size + alignment - 1) & ~(alignment - 1)) + bytes;
+      return start + size - bytes;
+    }
+    template <class Member>
+    void append(const Member& member) {
+      std::memcpy(place(sizeof(Member), alignof(Member)), static_cast<const void*>(&member), sizeof(Member));
+    }
+  };
+
+  void write_signature(Frame& frame, ArgumentWriter& to) const;
 
   std::vector<Expr> wanted_;
   std::vector<Slot> slots_;
   std::vector<Slot> divisors_;
-  std::vector<Slot> parameters_;
+  std::vector<std::pair<Slot, DType>> parameters_;
+  std::size_t signature_room_ = 0;
 };
 
 std::unique_ptr<GeneratedRoutine> make_element_routine(const Plan& plan, const Kernel& kernel);

@@ -149,13 +149,13 @@ class HopperRoutine final : public GeneratedRoutine {
       int multiprocessors = 0;
       Division division;
     };
-    thread_local std::array<Choice, 64> choices;
-    thread_local std::size_t made = 0;
-    for (const Choice& choice : choices) {
-      if (choice.shape == shape && choice.multiprocessors == target_.multiprocessors) return choice.division;
-    }
-    return (choices.at(made++ % choices.size()) = {shape, target_.multiprocessors, divide(shape, tiles_, target_, -1)})
-        .division;
+    thread_local std::array<Choice, 256> choices;
+    const Digest digest =
+        Digest().add(shape.pixels()).add(shape.columns * shape.tap_count() + shape.epilogue_bytes).add(shape.chunks);
+    Choice& choice = choices.at(digest.low % choices.size());
+    if (choice.shape != shape || choice.multiprocessors != target_.multiprocessors)
+      choice = {shape, target_.multiprocessors, divide(shape, tiles_, target_, -1)};
+    return choice.division;
   }
 
   /// Returns the result's batch, height and width. A pointwise convolution of evenly spaced pixels sees them as one
