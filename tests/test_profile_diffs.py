@@ -62,6 +62,21 @@ def test_a_slower_convolution_shows_through_a_load_that_comes_and_goes(factor, c
     assert [cause["nodes"] for cause in diff.causes] == causes
 
 
+@pytest.mark.parametrize(("factor", "causes"), [(1, []), (1.3, [["/block0/Conv"]])])
+def test_a_neighbour_that_slows_some_convolutions_is_not_their_fault(factor, causes):
+    sensitive = {f"/block{i}/Conv" for i in range(5, 12)}
+
+    def pressed(nodes, factors, seed):
+        runs = zip(repeat(nodes, 20, seed=seed), itertools.cycle(factors))
+        return [scaled(run, pressure, lambda node: node.name in sensitive) for run, pressure in runs]
+
+    changed = scaled(NETWORK, factor, lambda node: node.name == "/block0/Conv")
+    diff = compare(pressed(NETWORK, [1, 1.05, 1.3], 0), pressed(changed, [1.4, 1.6, 1.7], 1))
+    assert [cause["nodes"] for cause in diff.causes if len(cause["nodes"]) == 1] == causes
+    assert diff.needs_more_runs
+    assert "the machine was unsteady" in " ".join(diff.report()["notes"])
+
+
 @pytest.mark.parametrize("drift", [0.95, 1, 1.15])
 @pytest.mark.parametrize("name", ["/block0/Conv", "/block5/Conv"])
 def test_one_slower_convolution_comes_first(name, drift):

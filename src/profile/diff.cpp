@@ -117,6 +117,7 @@ class Comparer {
     drift_ = estimate_drift(operators, nodes);
     for (const auto& [op_type, changes] : peers) {
       if (changes.size() < 8) continue;
+      crowd_by_operator_.emplace(op_type, Crowd(changes));
       drift_by_operator_[op_type] = estimate_drift(changes, changes);
       if (is_matrix_operator(op_type)) pace_by_operator_[op_type] = pace_of(changes);
     }
@@ -149,7 +150,16 @@ class Comparer {
     if (pace == pace_by_operator_.end() || !entry.is_paired()) return false;
     if (std::min(summary(0).runs.size(), summary(1).runs.size()) < kLeastPacedRuns) return false;
     const Change even = at_even_pace(entry.change, pace->second);
+    if (std::abs(entry.change.delta()) < kLeastOfNode / 2 * entry.change.before()) return false;
     return even.delta() * entry.change.delta() > 0 && is_large(even.delta()) && stands_out(even, kLeastAtEvenPace);
+  }
+
+  bool moved_with_its_crowd(const Entry& entry) const {
+    const auto crowd = crowd_by_operator_.find(entry.op_type);
+    if (crowd == crowd_by_operator_.end() || !entry.is_paired()) return false;
+    const ProfileKernel& before = leader(entry, 0);
+    const ProfileKernel& after = leader(entry, 1);
+    return before.on_gpu == after.on_gpu && before.detail == after.detail && crowd->second.explains(entry.change);
   }
 
   static Cause begin_cause(const Change& change) {
@@ -243,10 +253,19 @@ class Comparer {
                                  [](const ProfileKernel& kernel) { return !kernel.nodes.empty(); });
     };
     comparable_ = has_nodes(0) == has_nodes(1);
+    int doubtful = 0;
     for (Entry& entry : state_.entries) {
-      entry.is_cause = comparable_ && is_real(entry);
+      if (!comparable_ || !is_real(entry)) continue;
+      entry.is_cause = !moved_with_its_crowd(entry);
       if (entry.is_cause) state_.causes.push_back(cause_of(entry));
+      doubtful += entry.is_cause ? 0 : 1;
     }
+    if (doubtful == 0) return;
+    state_.needs_more_runs = true;
+    state_.notes.push_back(fmt::format(
+        "{} changed along with others of the same operator while the machine was unsteady, as happens when another "
+        "program takes cache or bandwidth. Profiles from a quiet machine would settle it.",
+        counted(doubtful, "node")));
   }
 
   /// Many nodes of one operator can together make a change that none of them shows alone.
@@ -390,6 +409,7 @@ class Comparer {
 
   State& state_;
   Drift drift_;
+  std::map<std::string, Crowd> crowd_by_operator_;
   std::map<std::string, Drift> drift_by_operator_;
   std::map<std::string, Change> pace_by_operator_;
   double longer_wall_ = 0;

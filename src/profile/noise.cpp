@@ -26,6 +26,18 @@ double error_of_median(const Samples& samples) {
 /// A busy machine only ever adds time, so the fastest runs are the truest.
 double quiet_time(const Samples& samples) { return quantile(samples, 0.1); }
 
+/// From a side's fast runs to its slow ones, as a fraction of its median.
+double swing(const Change& change) {
+  double total = 0;
+  for (const Samples& samples : change.samples)
+    total += (quantile(samples, 0.9) - quantile(samples, 0.1)) / std::max(median(samples), 1e-3);
+  return total / 2;
+}
+
+double log_ratio(const Change& change) {
+  return std::log(std::max(change.after(), 1e-3) / std::max(change.before(), 1e-3));
+}
+
 std::vector<double> log_ratios(const std::vector<Change>& changes) {
   std::vector<double> ratios;
   for (const Change& change : changes) {
@@ -85,6 +97,28 @@ Change at_even_pace(Change change, const Change& pace) {
       change.samples[side][run] /= pace.samples[side][run];
   }
   return change;
+}
+
+Crowd::Crowd(const std::vector<Change>& peers) {
+  constexpr double kLeastSwing = 0.15;
+  std::vector<double> swings;
+  for (const Change& peer : peers) {
+    members_.push_back({log_ratio(peer), swing(peer)});
+    swings.push_back(members_.back().swing);
+  }
+  if (median(swings) < kLeastSwing) members_.clear();
+}
+
+bool Crowd::explains(const Change& change) const {
+  constexpr double kMostMoved = 1;
+  constexpr int kLeastMembers = 4;
+  const double moved = log_ratio(change);
+  // Nodes that swing much more feel the machine more, and say nothing of this one.
+  const double most_swing = 1.5 * swing(change);
+  const auto moved_alike = [&](const Member& member) {
+    return member.moved * moved > moved * moved / 2 && member.swing < most_swing;
+  };
+  return std::abs(moved) <= kMostMoved && std::ranges::count_if(members_, moved_alike) >= kLeastMembers;
 }
 
 Drift estimate_drift(const std::vector<Change>& parts, const std::vector<Change>& nodes) {

@@ -30,6 +30,24 @@ Change pace_of(const std::vector<Change>& peers);
 /// The times as they would have been had every run gone at a pace of 1.
 Change at_even_pace(Change change, const Change& pace);
 
+/// The costly nodes of one operator. Another program that takes cache or bandwidth slows some of them for minutes and
+/// leaves the others be, which no common factor takes out.
+class Crowd {
+ public:
+  explicit Crowd(const std::vector<Change>& peers);
+  /// Whether the machine was unsteady, and several of the peers moved much as `change` did.
+  bool explains(const Change& change) const;
+
+ private:
+  struct Member {
+    double moved = 0;  ///< The logarithm of its ratio.
+    double swing = 0;
+  };
+
+  /// None on a steady machine.
+  std::vector<Member> members_;
+};
+
 /// How the machine itself differed between two profiles. The spread between one process's runs does not show this.
 struct Drift {
   double factor = 1;   ///< By which the times of the parts moved alike.
