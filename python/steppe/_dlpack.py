@@ -70,15 +70,20 @@ def follow(producer: object) -> None:
         capsule(producer, DEFAULT_STREAM)
 
 
+def _ordered_capsule(value: object) -> object:
+    stream = _stream_to_ask_for(value)
+    if stream == NO_ORDERING:  # PyTorch's plain function takes a fraction of its method's time.
+        return sys.modules["torch"].utils.dlpack.to_dlpack(value)
+    return capsule(value, stream)
+
+
 def borrow(value: object, name: str | None = None) -> tuple[_native.Tensor, bool, _Layout | None]:
     """The memory of a tensor or a capsule, whether it may be written, and its layout unless that is dense.
 
     `name` is that of the input which the value feeds, if it feeds one.
     """
     try:
-        return _native.take_capsule(
-            capsule(value, _stream_to_ask_for(value)) if hasattr(value, "__dlpack__") else value
-        )
+        return _native.take_capsule(_ordered_capsule(value) if hasattr(value, "__dlpack__") else value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         subject = "the value" if name is None else f"input {_native.quote(name)}"
         raise errors.InvalidArgument(
