@@ -114,6 +114,15 @@ def test_the_kernels_of_other_chips_are_exact(gpu, name, precision, monkeypatch)
     check_product(PRODUCTS[name], gpu, precision, monkeypatch)
 
 
+def test_the_kernels_of_other_chips_round_tf32_to_the_nearest(gpu, monkeypatch):
+    monkeypatch.setenv("STEPPE_NO_HOPPER_KERNELS", "1")
+    model, _ = model_of([op("MatMul", "x", np.eye(64, dtype=np.float32))], {"x": (np.float32, [96, 64])}, 21)
+    x = random_array((96, 64))
+    nearest = ((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
+    (y,) = open_session(model, gpu, "tf32").run(None, {"x": x})
+    assert np.array_equal(y, nearest) or np.array_equal(y, x)  # Turing has no tf32.
+
+
 def test_an_operand_that_is_narrowed_on_its_way_in_reports_its_overflow(gpu):
     model, _ = model_of([op("MatMul", "x", "y")], {"x": (np.float32, [5, 16]), "y": (np.float32, [16, 8])}, 21)
     with raises(steppe.errors.RuntimeException, "overflowed float16"):

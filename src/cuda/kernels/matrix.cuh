@@ -150,7 +150,7 @@ class Matrix {
   static STEPPE_DEVICE void load_fragments(unsigned (&words)[4], const char* from) {
     load_matrices(words, from);
 #pragma unroll
-    for (int i = 0; i < (Loader::kNeedsRounding ? 4 : 0); ++i) words[i] = before_truncation(words[i]);
+    for (int i = 0; i < (Loader::kNeedsRounding ? 4 : 0); ++i) words[i] = before_truncation_to_nearest(words[i]);
   }
 
   /// Over two vectors of the depth from `first`. `row` and `column` are the warp's first lines in the slice.
