@@ -92,8 +92,19 @@ def check_mixed_shapes(folder: Path, precision: str, calls: int, gauges: dict[st
     def mismatches(seed: int) -> int:
         return sum(map(is_wrong, np.random.default_rng(seed).integers(0, SHAPES, calls // STAGES // THREADS).tolist()))
 
+    together = threading.Barrier(THREADS)
+
+    def take_the_most(_: int) -> None:
+        """The pools keep what the busiest moment needed: every thread at the same shape, each holding its result."""
+        for feed in feeds * 3:
+            together.wait()
+            held = session.run(None, feed)
+            together.wait()
+            del held
+
     wrong, readings = 0, []
     with ThreadPoolExecutor(THREADS) as pool:
+        list(pool.map(take_the_most, range(THREADS)))
         for stage in range(1 + STAGES):
             wrong += sum(pool.map(mismatches, range(stage * THREADS, (stage + 1) * THREADS)))
             readings.append({name: gauge() for name, gauge in gauges.items()})

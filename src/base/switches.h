@@ -43,6 +43,8 @@ constexpr Switch kSync{"STEPPE_SYNC"};
 constexpr Switch kPoison{"STEPPE_POISON"};
 /// Launches kernels one by one even when a shape recurs.
 constexpr Switch kNoGraphs{"STEPPE_NO_GRAPHS"};
+/// Leaves every launch to the thread that runs the session.
+constexpr Switch kNoLaunchThread{"STEPPE_NO_LAUNCH_THREAD"};
 /// Starts each kernel only when the one before has ended: no programmatic dependent launch.
 constexpr Switch kNoChaining{"STEPPE_NO_CHAINING"};
 /// Gives Hopper the matrix kernels of other chips.

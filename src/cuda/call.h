@@ -27,4 +27,7 @@ inline CUlaunchAttributeValue cluster_attribute(const Launch& launch) {
   return value;
 }
 
+/// Gives it to the driver. The stream's context must be current.
+CUresult submit(Call& call, CUstream stream) noexcept;
+
 }  // namespace steppe::cuda

@@ -73,6 +73,7 @@ std::vector<Tensor> ExecutionContext::run(const std::vector<Tensor>& inputs,
   results_.resize(destinations.size());
   is_bounded_.assign(destinations.size(), false);
   try {
+    if (advice != GraphCache::Advice::kReplay) launcher_.seek_help();
     if (loaded_.settings.poisons) {
       for (const Arena* memory : {&arena_, &stand_ins_}) stream_.poison(memory->start(), memory->size());
     }
@@ -101,6 +102,7 @@ void ExecutionContext::launch_directly(bool records) {
   has_waited_ = false;
   launcher_.begin(records || !loaded_.settings.trace_file.empty() ? &calls_ : nullptr, stamping_);
   walk(plan_, plan_.steps, frame_, *this);
+  stream_.end_launches();
   launched_ = &calls_;
   if (records && loaded_.has_choices) record_both_branches();
   if (records && !loaded_.has_choices && !has_waited_ && !calls_.empty()) graphs_.add({calls_, frame_.addresses});

@@ -60,37 +60,27 @@ void Launcher::launch(const step::Launch& step) {
                    .counts = counts()};
   if (!loaded_.prepare(frame_, call_)) return;
 
-  CUresult result = only_records_ ? CUDA_SUCCESS : submit();
-  if (result == CUDA_SUCCESS && loaded_.settings.syncs) result = driver().cuStreamSynchronize(stream_.handle());
-  if (result != CUDA_SUCCESS) {
-    const Launch& launch = call_.launch;
-    check(result, fmt::format("run {}, variant {}, with grid {}, block {}, cluster {} and {} bytes of shared memory",
-                              loaded_.describe_kernel(step.kernel), launch.variant, fmt::join(launch.grid, "x"),
-                              fmt::join(launch.block, "x"), launch.cluster, launch.shared_bytes)
-                      .c_str());
-  }
+  if (!only_records_) check_launch(stream_.launch(call_), call_);
+  if (loaded_.settings.syncs) check_launch(driver().cuStreamSynchronize(stream_.handle()), call_);
   follows_kernel_ = true;
   owes_wait_ = false;
   if (record_ != nullptr) record_->push_back(call_);
 }
 
-CUresult Launcher::submit() {
-  Launch& launch = call_.launch;
-  std::array<CUlaunchAttribute, 2> attributes{};
-  unsigned count = 0;
-  if (call_.chained) {
-    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
-  }
-  if (launch.cluster > 1) {
-    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    attributes[count++].value = cluster_attribute(launch);
-  }
-  const CUlaunchConfig config{
-      launch.grid[0],  launch.grid[1],      launch.grid[2],   launch.block[0],   launch.block[1],
-      launch.block[2], launch.shared_bytes, stream_.handle(), attributes.data(), count};
-  void* argument = launch.parameter.data();
-  return driver().cuLaunchKernelEx(&config, call_.function, &argument, nullptr);
+void Launcher::check_launch(CUresult result, const Call& call) const {
+  if (result == CUDA_SUCCESS) return;
+  const Launch& launch = call.launch;
+  check(result, fmt::format("run {}, variant {}, with grid {}, block {}, cluster {} and {} bytes of shared memory",
+                            loaded_.describe_kernel(call.kernel), launch.variant, fmt::join(launch.grid, "x"),
+                            fmt::join(launch.block, "x"), launch.cluster, launch.shared_bytes)
+                    .c_str());
+}
+
+void Launcher::seek_help() {
+  // Waking a thread costs as much as preparing a few launches, and takes as long as making several.
+  constexpr std::size_t kLeastLaunches = 32;
+  if (!loaded_.settings.uses_launch_thread || loaded_.launches_per_run < kLeastLaunches) return;
+  stream_.use_launch_thread([this](CUresult result, const Call& call) { check_launch(result, call); });
 }
 
 void Launcher::raise_any_failure() {

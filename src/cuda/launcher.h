@@ -20,6 +20,8 @@ class Launcher {
   void begin_recording(std::vector<Call>& record, Trace* trace);
   void end_recording() { only_records_ = false; }
   bool only_records() const { return only_records_; }
+  /// Before a run that launches kernel by kernel: has the stream use the launch thread, if that is worth it.
+  void seek_help();
   void launch(const step::Launch& step);
   /// While only recording: the kernel that chooses, and the end of each of its branches.
   void open_branches(int kernel);
@@ -32,7 +34,7 @@ class Launcher {
   void raise_any_failure();
 
  private:
-  CUresult submit();
+  void check_launch(CUresult result, const Call& call) const;
   std::uint32_t* failure_word() const { return reinterpret_cast<std::uint32_t*>(failure_.get()); }
 
   const LoadedPlan& loaded_;

@@ -7,6 +7,7 @@
 #include "base/fail.h"
 #include "base/switches.h"
 #include "plan/index_range.h"
+#include "plan/named_range.h"
 
 namespace steppe::cuda {
 namespace {
@@ -19,6 +20,8 @@ RunSettings read_settings(const Target& target) {
   settings.syncs = switches::kSync.is_on();
   settings.chains = target.compute_capability >= 90 && !switches::kNoChaining.is_on();
   settings.uses_graphs = !settings.syncs && !switches::kNoGraphs.is_on();
+  // A range names only what its own thread launches.
+  settings.uses_launch_thread = !settings.syncs && !NamedRange::has_tool() && !switches::kNoLaunchThread.is_on();
   settings.poisons = switches::kPoison.is_on();
   settings.forces_tile = switches::kTile.number(-1) >= 0;
   settings.trace_file = switches::kTrace.text();

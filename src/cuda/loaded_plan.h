@@ -14,6 +14,7 @@ namespace steppe::cuda {
 struct RunSettings {
   bool chains = false;
   bool uses_graphs = false;
+  bool uses_launch_thread = false;
   bool syncs = false;
   bool poisons = false;
   bool forces_tile = false;

@@ -1,6 +1,7 @@
 #include "cuda/stream.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/fast_copy.h"
 #include "plan/arena_layout.h"
@@ -34,6 +35,18 @@ Owned<CUstream> create_stream(const Gpu& gpu, unsigned flags) {
 }
 
 Stream::Stream(const Gpu& gpu) : gpu_(gpu), handle_(create_stream(gpu, CU_STREAM_DEFAULT)) {}
+
+CUresult Stream::launch(Call& call) {
+  return launch_thread_ && launch_thread_->take(call) ? CUDA_SUCCESS : submit(call, handle_.get());
+}
+
+void Stream::use_launch_thread(LaunchThread::Complain complain) {
+  launch_thread_ = LaunchThread::try_to_lease(gpu_, handle_.get(), std::move(complain));
+}
+
+void Stream::end_launches() {
+  if (const LaunchThread::Lease thread = std::move(launch_thread_)) thread->flush();
+}
 
 void Stream::upload(const void* from, void* to, std::size_t bytes) {
   const ActivityScope activity(Activity::kUploading, bytes);
@@ -75,7 +88,8 @@ void Stream::wait() {
 }
 
 void Stream::abandon() noexcept {
-  started_driver().cuStreamSynchronize(handle());
+  launch_thread_.reset();
+  started_driver().cuStreamSynchronize(handle_.get());
   for (Chunk& chunk : chunks_) {
     chunk.deliveries.clear();
     chunk.used = 0;

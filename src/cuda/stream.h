@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "cuda/launch_thread.h"
 #include "cuda/memory.h"
 
 namespace steppe::cuda {
@@ -19,7 +20,16 @@ class Stream {
 
   explicit Stream(const Gpu& gpu);
 
-  CUstream handle() const { return handle_.get(); }
+  /// What is queued on it follows every launch so far.
+  CUstream handle() const {
+    if (launch_thread_) launch_thread_->flush();
+    return handle_.get();
+  }
+
+  CUresult launch(Call& call);
+  /// Until `end_launches` or `abandon`, if that thread is free. The driver's refusals then come later, to `complain`.
+  void use_launch_thread(LaunchThread::Complain complain);
+  void end_launches();
 
   // Both ends of a copy must stay valid until `wait` or `abandon`.
   void upload(const void* from, void* to, std::size_t bytes);
@@ -55,6 +65,7 @@ class Stream {
 
   const Gpu& gpu_;
   Owned<CUstream> handle_;
+  LaunchThread::Lease launch_thread_;
   std::array<Chunk, 3> chunks_;
   std::size_t current_ = 0;
 };

@@ -5,15 +5,12 @@
 #include "base/system.h"
 
 namespace steppe {
-namespace {
 
-/// Tools attach by naming their library in this variable, which NVTX reads once.
-bool has_tool() {
+// Tools attach by naming their library in this variable, which NVTX reads once.
+bool NamedRange::has_tool() {
   static const bool is_set = !environment("NVTX_INJECTION64_PATH").empty();
   return is_set;
 }
-
-}  // namespace
 
 NamedRange::NamedRange(const Plan& plan, const Kernel& kernel) {
   if (!has_tool()) return;

@@ -11,6 +11,8 @@ class NamedRange {
   NamedRange(const NamedRange&) = delete;
   NamedRange& operator=(const NamedRange&) = delete;
   ~NamedRange();
+
+  static bool has_tool();
 };
 
 }  // namespace steppe

@@ -66,6 +66,12 @@ def models() -> Iterator[tuple[str, str, list[Feed]]]:
                 d = Identity (c)  t = Concat <axis = 0> (s, best) }> }""",
         [{"x": noise(3, 9), "trips": trips} for trips in (0, 2, 5)],
     )
+    chain = "  ".join(f"x{i + 1} = Softmax <axis = {i % 2}> (x{i})" for i in range(150))
+    yield (
+        "launch_thread",
+        f"(float[N,4] x0, int64[M] i) => (float[] y) {{ {chain}  y = Gather (x150, i) }}",
+        [{"x0": noise(length, 4), "i": [0, 4]} for length in range(3, 12)],
+    )
     yield (
         "faults",
         "(float[N] x, int64[M] i) => (float[] y) { y = Gather (x, i) }",

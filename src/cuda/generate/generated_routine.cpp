@@ -25,8 +25,7 @@ std::unique_ptr<GeneratedRoutine> make_routine(const Plan& plan, const Kernel& k
 Divisor divisor_for(std::int64_t value) {
   const auto by = static_cast<std::uint64_t>(std::clamp<std::int64_t>(value, 1, std::numeric_limits<int>::max()));
   const int shift = static_cast<int>(std::bit_width(by - 1));
-  const std::uint64_t excess = (std::uint64_t{1} << shift) - by;
-  return {static_cast<int>(by), excess == 0 ? 1 : static_cast<unsigned>((excess << 32) / by + 1), shift};
+  return {static_cast<int>(by), static_cast<unsigned>((((std::uint64_t{1} << shift) - by) << 32) / by + 1), shift};
 }
 
 // A target with no count of multiprocessors stands for every card of its chip, any of which may choose another tile.
@@ -96,13 +95,8 @@ extern "C" __global__ __launch_bounds__({}) void {}(const __grid_constant__ Argu
 void GeneratedRoutine::write_signature(Frame& frame, ArgumentWriter& to) const {
   for (const Signature::BufferUse& use : signature.buffers) to.append(frame.addresses[use.buffer]);
   for (const Slot slot : divisors_) to.append(divisor_for(frame.values[slot]));
-  for (const auto& [slot, type] : parameters_) {
-    if (type == DType::kInt32) {
-      to.append(static_cast<std::int32_t>(frame.values[slot]));
-    } else {
-      write_element(to.place(size_of(type), size_of(type)), type, 0, frame.values[slot]);
-    }
-  }
+  for (const auto& [slot, type] : parameters_)
+    write_element(to.place(size_of(type), size_of(type)), type, 0, frame.values[slot]);
 }
 
 std::string product_kind(const Plan& plan, const Kernel& kernel) {

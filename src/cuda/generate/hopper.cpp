@@ -24,6 +24,16 @@ struct Input {
   Pair after{};
 };
 
+Digest digest_of(const ConvShape& shape) {
+  const auto packed = [](std::uint64_t high, std::uint64_t low) { return high << 32 | low; };
+  return Digest()
+      .add(packed(shape.extents[0], shape.extents[1]))
+      .add(packed(shape.batch, shape.columns))
+      .add(packed(shape.chunks, shape.epilogue_bytes))
+      .add(packed(shape.taps[0], shape.taps[1]))
+      .add(packed(shape.strides[0], shape.strides[1]));
+}
+
 CUtensorMap encode_map(const Input& input, const ConvShape& shape, const HopperTile& tile, const Division& division) {
   // The TFLOAT32 type rounds on the way in; wgmma alone would truncate.
   const auto type = shape.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
@@ -150,9 +160,7 @@ class HopperRoutine final : public GeneratedRoutine {
       Division division;
     };
     thread_local std::array<Choice, 256> choices;
-    const Digest digest =
-        Digest().add(shape.pixels()).add(shape.columns * shape.tap_count() + shape.epilogue_bytes).add(shape.chunks);
-    Choice& choice = choices.at(digest.low % choices.size());
+    Choice& choice = choices.at(digest_of(shape).low % choices.size());
     if (choice.shape != shape || choice.multiprocessors != target_.multiprocessors)
       choice = {shape, target_.multiprocessors, divide(shape, tiles_, target_, -1)};
     return choice.division;

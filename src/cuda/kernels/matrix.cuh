@@ -146,11 +146,16 @@ class Matrix {
     }
   }
 
+  /// The tensor cores truncate to tf32. Adding half a step makes that round to the nearest, and keeps a NaN.
+  static STEPPE_DEVICE unsigned plus_half_a_step(unsigned word) {
+    return __float_as_uint(fmaf(__uint_as_float(word & 0xff800000), 0x1p-11F, __uint_as_float(word)));
+  }
+
   template <class Loader>
   static STEPPE_DEVICE void load_fragments(unsigned (&words)[4], const char* from) {
     load_matrices(words, from);
 #pragma unroll
-    for (int i = 0; i < (Loader::kNeedsRounding ? 4 : 0); ++i) words[i] = before_truncation_to_nearest(words[i]);
+    for (int i = 0; i < (Loader::kNeedsRounding ? 4 : 0); ++i) words[i] = plus_half_a_step(words[i]);
   }
 
   /// Over two vectors of the depth from `first`. `row` and `column` are the warp's first lines in the slice.

@@ -259,11 +259,6 @@ STEPPE_DEVICE bool overflows_float16(const float (&elements)[kCount]) {
 /// The tensor cores truncate to tf32. Adding half a step on average makes up for that, and keeps a NaN.
 STEPPE_DEVICE unsigned before_truncation(unsigned word) { return __float_as_uint(__uint_as_float(word) * 1.000352F); }
 
-/// The same with exactly half a step, for one more instruction. The result is then the nearest, as on Hopper.
-STEPPE_DEVICE unsigned before_truncation_to_nearest(unsigned word) {
-  return __float_as_uint(fmaf(__uint_as_float(word & 0xff800000), 0x1p-11F, __uint_as_float(word)));
-}
-
 /// 16 rows by 8 columns, over 32 bytes of halves or of tf32.
 template <bool kIsHalf>
 STEPPE_DEVICE void multiply(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {

@@ -1,0 +1,101 @@
+#include "cuda/launch_thread.h"
+
+#include <chrono>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+#include "base/system.h"
+
+namespace steppe::cuda {
+namespace {
+
+/// Long enough for a run to stage its inputs, or to read a value back.
+constexpr std::chrono::microseconds kWakefulness{200};
+
+void make_current(const Gpu& gpu) {
+  CUcontext current = nullptr;
+  started_driver().cuCtxGetCurrent(&current);
+  if (current != gpu.context) started_driver().cuCtxSetCurrent(gpu.context);
+}
+
+}  // namespace
+
+LaunchThread::LaunchThread() {
+  is_leased_ = core_count() < 2;
+  try {
+    if (!is_leased_) std::thread([this] { serve(); }).detach();
+  } catch (const std::system_error&) {
+    is_leased_ = true;
+  }
+}
+
+LaunchThread::Lease LaunchThread::try_to_lease(const Gpu& gpu, CUstream stream, Complain complain) {
+  static auto* const thread = new LaunchThread;  // Never destroyed, since it never stops.
+  if (thread->is_leased_.exchange(true)) return nullptr;
+  thread->gpu_ = &gpu;
+  thread->stream_ = stream;
+  thread->complain_ = std::move(complain);
+  ++thread->leases_;
+  thread->leases_.notify_one();
+  return Lease(thread);
+}
+
+void LaunchThread::Release::operator()(LaunchThread* thread) const noexcept {
+  thread->is_dropping_ = true;
+  thread->empty_queue();
+  thread->is_dropping_ = false;
+  thread->refusal_ = CUDA_SUCCESS;
+  thread->is_leased_ = false;
+}
+
+bool LaunchThread::take(const Call& call) {
+  if (!is_awake_) {
+    flush();
+    return false;
+  }
+  const std::uint64_t next = taken_;
+  if (next - submitted_ == ring_.size()) flush();
+  ring_.at(next % ring_.size()) = call;
+  taken_.store(next + 1, std::memory_order_release);
+  return true;
+}
+
+void LaunchThread::flush() {
+  empty_queue();
+  if (refusal_ != CUDA_SUCCESS) complain_(refusal_, refused_);
+}
+
+void LaunchThread::empty_queue() noexcept {
+  while (submitted_ != taken_) {
+    if (!try_to_submit()) std::this_thread::yield();
+  }
+}
+
+bool LaunchThread::try_to_submit() noexcept {
+  if (submitted_ == taken_ || is_submitting_.exchange(true)) return false;
+  for (std::uint64_t next = submitted_; next != taken_; submitted_ = ++next) {
+    if (refusal_ != CUDA_SUCCESS || is_dropping_) continue;
+    Call& call = ring_[next % ring_.size()];
+    make_current(*gpu_);
+    refusal_ = submit(call, stream_);
+    if (refusal_ != CUDA_SUCCESS) std::swap(refused_, call);
+  }
+  is_submitting_ = false;
+  return true;
+}
+
+void LaunchThread::serve() {
+  using Clock = std::chrono::steady_clock;
+  for (std::uint32_t served = 0;;) {
+    leases_.wait(served);
+    served = leases_;
+    is_awake_ = true;
+    for (auto bedtime = Clock::now() + kWakefulness; Clock::now() < bedtime;) {
+      if (try_to_submit()) bedtime = Clock::now() + kWakefulness;
+    }
+    is_awake_ = false;
+  }
+}
+
+}  // namespace steppe::cuda

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+#include "cuda/call.h"
+#include "cuda/gpu.h"
+
+namespace steppe::cuda {
+
+/// Hands launches to the driver while a run prepares the next, since each of the two takes microseconds. The process
+/// has one, which serves one run at a time. A run never waits for it to wake: until then it launches for itself.
+class LaunchThread {
+ public:
+  /// Throws the error for a call that the driver refused.
+  using Complain = std::function<void(CUresult, const Call&)>;
+  struct Release {
+    /// Drops the calls that have not reached the driver.
+    void operator()(LaunchThread* thread) const noexcept;
+  };
+  using Lease = std::unique_ptr<LaunchThread, Release>;
+
+  /// Null if another run has it, or there is no core to spare.
+  static Lease try_to_lease(const Gpu& gpu, CUstream stream, Complain complain);
+
+  /// Queues the call. Returns false, with nothing left in the queue, if the caller must launch it.
+  bool take(const Call& call);
+  /// Returns when the driver has every call that was taken.
+  void flush();
+
+ private:
+  LaunchThread();
+  [[noreturn]] void serve();
+  void empty_queue() noexcept;
+  /// Returns false if there was nothing to do, or the other thread is doing it.
+  bool try_to_submit() noexcept;
+
+  std::atomic<bool> is_leased_ = false;
+  const Gpu* gpu_ = nullptr;
+  CUstream stream_ = nullptr;
+  Complain complain_;
+  std::array<Call, 128> ring_;
+
+  // What the two threads write lies in different cache lines.
+  alignas(64) std::atomic<std::uint32_t> leases_ = 0;
+  std::atomic<bool> is_awake_ = false;
+  std::atomic<bool> is_dropping_ = false;
+  alignas(64) std::atomic<std::uint64_t> taken_ = 0;
+  alignas(64) std::atomic<std::uint64_t> submitted_ = 0;
+  std::atomic<bool> is_submitting_ = false;
+  CUresult refusal_ = CUDA_SUCCESS;
+  Call refused_;
+};
+
+}  // namespace steppe::cuda

@@ -1,0 +1,67 @@
+"""A long run that is launched kernel by kernel shares the work with a second thread, and nothing else shows it."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from steppe import errors
+from support import assert_close, model_from_text, onnxruntime_outputs, open_session, raises, random_array
+
+pytestmark = pytest.mark.parametrize("device", ["cuda"])
+
+LAYERS = 200  # More than the thread's queue holds.
+
+
+def chain_round(middle):
+    """Layers that cannot fuse, each of which changes the result, with `middle` taking `a` to `b` halfway."""
+
+    def layers(name, source):
+        steps = [f"{name}{i + 1} = CumSum({name}{i}, axis{i % 2})" for i in range(LAYERS // 2)]
+        return "\n".join([f"{name}0 = Identity({source})", *steps])
+
+    return model_from_text(
+        f"""g (float[N,4] x, int64[M] i) => (float[?,4] y) <int64 axis0 = {{0}}, int64 axis1 = {{1}}> {{
+            {layers("p", "x")}
+            a = Identity(p{LAYERS // 2})
+            {middle}
+            {layers("q", "b")}
+            y = Identity(q{LAYERS // 2})
+        }}"""
+    )
+
+
+GATHER = chain_round("b = Gather(a, i)")
+LOOP = chain_round(
+    """trips = ReduceMax<keepdims=0>(i)
+    b = Loop(trips, "", a) <body = turn (int64 n, bool c, float[N,4] s) => (bool d, float[N,4] t) {
+        d = Identity(c)
+        t = Add(s, a)
+    }>"""
+)
+
+
+def feed(rows, last=1):
+    return {"x": np.abs(random_array((rows, 4))), "i": np.array([0, last])}
+
+
+@pytest.mark.parametrize("model", [GATHER, LOOP], ids=["straight", "with a readback"])
+def test_the_bits_are_those_of_one_thread(device, model, monkeypatch):
+    monkeypatch.setenv("STEPPE_NO_GRAPHS", "1")
+    helped = open_session(model, device)
+    monkeypatch.setenv("STEPPE_NO_LAUNCH_THREAD", "1")
+    alone = open_session(model, device)
+    feeds = [feed(rows) for rows in range(2, 8)]
+    expected = [alone.run(None, each)[0].tobytes() for each in feeds]
+    assert [helped.run(None, each)[0].tobytes() for each in feeds] == expected
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda each: helped.run(None, each)[0].tobytes(), feeds)) == expected
+    assert_close(helped.run(None, feeds[1]), onnxruntime_outputs(model, feeds[1]))
+
+
+def test_a_fault_halfway_leaves_the_next_run_right(device):
+    session = open_session(GATHER, device)
+    for rows in range(2, 6):
+        with raises(errors.RuntimeException, "Gather"):
+            session.run(None, feed(rows, last=rows))
+        assert_close(session.run(None, feed(rows)), onnxruntime_outputs(GATHER, feed(rows)))
