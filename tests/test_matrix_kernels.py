@@ -174,3 +174,16 @@ def test_attention_gives_zeros_where_pytorch_clears_a_softmax_of_nans(gpu, monke
     feed["mask"][2, 5], feed["mask"][3, 75] = np.inf, np.nan
     feed["q"][0, 0, 1, 0] = feed["v"][3, 0, 9, 2] = np.nan
     check_tiles(model, [feed], gpu, "tf32", monkeypatch, tolerance=5e-3)
+
+
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+def test_the_scales_of_a_squeeze_and_excitation_block_are_not_rounded(gpu, precision):
+    """The weights cancel but for their last bits. The pooled values are exact in every precision."""
+    weights = np.tile(np.float32([1 + 2**-13, -1]), (16, 2)).reshape(16, 4, 1, 1)
+    scales = op("Conv", op("GlobalMaxPool", "x"), weights)
+    model, _ = model_of(
+        [op("Mul", scales, "y")], {"x": (np.float32, ["N", 4, 3, 5]), "y": (np.float32, [16, 3, 5])}, 21
+    )
+    feed = {"x": np.full((3, 4, 3, 5), 4096, np.float32), "y": random_array((16, 3, 5))}
+    (got,) = open_session(model, gpu, precision).run(None, feed)
+    assert np.array_equal(got, np.broadcast_to(feed["y"], (3, 16, 3, 5)))
