@@ -139,3 +139,12 @@ def test_a_pooled_branch_does_not_transpose_the_others():
     assert [kernel["output"] for kernel in plan["kernels"] if kernel["output"].endswith(",5,7]")] == [
         "float32[2,8,5,7]"
     ]
+
+
+@pytest.mark.parametrize(("pools", "kind"), [(True, "row"), (False, "conv")])
+def test_only_pooled_values_are_widened_without_the_tensor_cores(pools, kind):
+    """Values that were not pooled may be any number of rows, with no larger tensor beside which their cost is small."""
+    squeezed = op("Relu", op("Conv", op("GlobalAveragePool", "x") if pools else "x", noise(16, 64, 1, 1)))
+    shape = ["N", 64, 7, 7] if pools else ["N", 64, 1, 1]
+    model, _ = model_of([op("Conv", squeezed, noise(64, 16, 1, 1))], {"x": (np.float32, shape)}, 21)
+    assert steppe.explain(model.SerializeToString(), target="sm_90")["kernels"][-1]["kind"] == kind

@@ -15,19 +15,33 @@ Shape joined(Shape shape, const Shape& more) {
   return shape;
 }
 
+/// Whether only maps, reshapes and convolutions lie between a reduction and this value, and few of them.
+bool follows_pooling(Value value) {
+  constexpr int kMostSteps = 32;
+  for (int step = 0; step < kMostSteps && value->is<prim::Map, prim::Reshape, prim::View, prim::Conv>(); ++step) {
+    const auto whole = std::ranges::find(value->inputs, value.size(), &Value::size);
+    value = value->is<prim::Map>() && whole != value->inputs.end() ? *whole : value->inputs[0];
+  }
+  return value->is<prim::Reduce>();
+}
+
 /// The second product of a squeeze-and-excitation block: a few values for each picture become a scale for each channel.
 /// Its rounding error would be the same at every pixel, where no later sum evens it out, and it is too small to gain
 /// from the tensor cores.
-bool is_excitation(Value x, Value weight, const prim::Conv& conv, const Shape& shape) {
+bool is_excitation(Value value) {
   constexpr std::int64_t kMostWeights = 1 << 17;
+  const auto* conv = value->as<prim::Conv>();
+  if (conv == nullptr || conv->groups != 1 || value.dtype() != DType::kFloat32) return false;
+  const Value x = value->inputs[0];
+  const Value weight = value->inputs[1];
   const auto is_one_pixel = [](const Shape& extents) {
     return product(Shape(extents.begin() + 1, extents.end() - 1)) == 1;
   };
   const std::int64_t depth = weight.dim(-1).constant().value_or(0);
   const std::int64_t outputs = weight.dim(0).constant().value_or(0);
-  return x.dtype() == DType::kFloat32 && conv.groups == 1 && depth > 0 && 2 * depth <= outputs &&
-         depth * outputs <= kMostWeights && is_one_pixel(x.shape()) && is_one_pixel(weight.shape()) &&
-         is_one_pixel(shape) && std::ranges::all_of(conv.window.before, [](const Dim& pad) { return pad == 0; });
+  return depth > 0 && 2 * depth <= outputs && depth * outputs <= kMostWeights && is_one_pixel(x.shape()) &&
+         is_one_pixel(weight.shape()) && is_one_pixel(value.shape()) &&
+         std::ranges::all_of(conv->window.before, [](const Dim& pad) { return pad == 0; }) && follows_pooling(x);
 }
 
 class Lowering {
@@ -40,6 +54,10 @@ class Lowering {
     const DType dtype = widens ? DType::kFloat32 : value.dtype();
     const Value x = b_.cast(r_[value->inputs[0]], dtype);
     const Value weight = b_.cast(r_[value->inputs[1]], dtype);
+    if (on_gpu_ && is_excitation(value)) {
+      const Value filters = r_.reshape(weight, {weight.dim(0), weight.dim(-1)});
+      return r_.reshape(b_.reduce(MapOp::kAdd, r_.reshape(x, {x.dim(0), 1, x.dim(-1)}) * filters, {2}), value.shape());
+    }
     const auto* conv = value->as<prim::Conv>();
     const Value result =
         conv != nullptr ? convolve(x, weight, *conv, value.shape()) : multiply(x, weight, value.shape(), true);
@@ -72,10 +90,6 @@ class Lowering {
       return b_.add(conv, {x, weight}, x.dtype(), shape);
     }
     if (conv.groups > 1 && weight.dim(-1) == 1) return depthwise(x, weight, conv, shape);
-    if (on_gpu_ && is_excitation(x, weight, conv, shape)) {
-      const Value filters = r_.reshape(weight, {weight.dim(0), weight.dim(-1)});
-      return r_.reshape(b_.reduce(MapOp::kAdd, r_.reshape(x, {x.dim(0), 1, x.dim(-1)}) * filters, {2}), shape);
-    }
     if (const Value packed = packed_conv(r_, x, weight, conv, shape)) return packed;
     if (on_gpu_ && has_kernel(x.dtype()) && conv.groups == 1) make_vectors(x, weight);
     return as_product(x, weight, conv, shape);
