@@ -174,6 +174,8 @@ def test_pytorch_tensors_of_every_kind_serve(session):
         assert_close(session.run(None, {"x": tensor}), [-X])
     with raises(errors.InvalidArgument, 'input "x", of type Tensor, cannot be read through DLPack'):
         session.run(None, {"x": host.to_sparse()})
+    with raises(errors.InvalidArgument, "call resolve_neg()"):
+        OrtValue.from_dlpack(negated[:1, :1])
     for name, dtype in (("bfloat16", torch.bfloat16), ("float16", torch.float16), ("bool", torch.bool)):
         model = model_from_text(f"g ({name}[N,M] x) => ({name}[M,N] y) {{ y = Transpose(x) }}")
         tensor = host.cuda().relu().to(dtype)

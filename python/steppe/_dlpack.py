@@ -70,9 +70,12 @@ def follow(producer: object) -> None:
         capsule(producer, DEFAULT_STREAM)
 
 
-def _ordered_capsule(value: object) -> object:
+def _ordered_capsule(value: Any) -> object:
+    if _is_pytorch(value) and value.is_neg():
+        raise BufferError("its memory holds the opposite sign; call resolve_neg() on it")
     stream = _stream_to_ask_for(value)
-    if stream == NO_ORDERING:  # PyTorch's plain function takes a fraction of its method's time.
+    # PyTorch's plain function takes a fraction of its method's time, but a subclass may have no memory of its own.
+    if stream == NO_ORDERING and type(value) is sys.modules["torch"].Tensor:
         return sys.modules["torch"].utils.dlpack.to_dlpack(value)
     return capsule(value, stream)
 
