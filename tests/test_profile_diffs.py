@@ -52,6 +52,14 @@ def test_a_slower_machine_is_no_operators_fault(factor):
     assert "points at the machine" in diff.report()["notes"][0]
 
 
+@pytest.mark.parametrize(("load", "factor", "is_cause"), [(1, 1.2, True), (1.15, 1.2, False), (1.15, 1.5, True)])
+def test_a_node_may_feel_a_load_more_than_the_whole_model(load, factor, is_cause):
+    nodes = [*NETWORK, Node("align", "RoiAlign", 3000)]
+    after = scaled(scaled(nodes, load), factor, lambda node: node.name == "align")
+    diff = compare(repeat(nodes), repeat(after, seed=1))
+    assert [cause["nodes"] for cause in diff.causes] == [["align"]] * is_cause
+
+
 @pytest.mark.parametrize(("factor", "causes"), [(1, []), (1.3, [["/block2/Conv"]])])
 def test_a_slower_convolution_shows_through_a_load_that_comes_and_goes(factor, causes):
     def loaded(runs, paces):

@@ -132,7 +132,17 @@ class Comparer {
            stands_out(change, std::max(kLeastOfNode, 3 * drift.scatter), drift.factor);
   }
 
-  bool is_real(const Change& change) const { return is_large(change.delta()) && exceeds(change, drift_); }
+  /// What is not bound by arithmetic may feel a load twice as much as the whole model does.
+  Drift drift_of(const std::string& op_type) const {
+    constexpr double kMostLoad = 0.3;
+    if (is_matrix_operator(op_type)) return drift_;
+    const double load = std::min(std::abs(std::log(drift_.factor)), kMostLoad);
+    return {drift_.factor, std::max(drift_.scatter, (kLeastOfNode + load) / 3)};
+  }
+
+  bool is_real(const Change& change, const std::string& op_type = "") const {
+    return is_large(change.delta()) && exceeds(change, drift_of(op_type));
+  }
 
   /// The other nodes of its operator are the best measure of what the machine did to a node.
   bool is_real(const Entry& entry) const {
@@ -140,7 +150,7 @@ class Comparer {
       return false;
     const auto peers = drift_by_operator_.find(entry.op_type);
     const bool has_peers = peers != drift_by_operator_.end() && peers->second.factor != 1;
-    return exceeds(entry.change, drift_) || (has_peers && exceeds(entry.change, peers->second)) ||
+    return exceeds(entry.change, drift_of(entry.op_type)) || (has_peers && exceeds(entry.change, peers->second)) ||
            leaves_its_peers(entry);
   }
 
@@ -277,7 +287,7 @@ class Comparer {
     for (auto& [op_type, entries] : rest) {
       Change change;
       for (const Entry* entry : entries) change.add(entry->change);
-      if (entries.size() < 2 || !is_large(change.delta() / 2) || !is_real(change)) continue;
+      if (entries.size() < 2 || !is_large(change.delta() / 2) || !is_real(change, op_type)) continue;
       Cause cause = begin_cause(change);
       cause.title =
           fmt::format("{} {} nodes together are {}", entries.size(), printable(op_type), describe_ratio(change));
