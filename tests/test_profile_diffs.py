@@ -58,6 +58,7 @@ def test_a_node_may_feel_a_load_more_than_the_whole_model(load, factor, is_cause
     after = scaled(scaled(nodes, load), factor, lambda node: node.name == "align")
     diff = compare(repeat(nodes), repeat(after, seed=1))
     assert [cause["nodes"] for cause in diff.causes] == [["align"]] * is_cause
+    assert diff.needs_more_runs != is_cause
 
 
 @pytest.mark.parametrize(("factor", "causes"), [(1, []), (1.3, [["/block2/Conv"]])])

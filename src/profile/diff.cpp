@@ -263,19 +263,27 @@ class Comparer {
                                  [](const ProfileKernel& kernel) { return !kernel.nodes.empty(); });
     };
     comparable_ = has_nodes(0) == has_nodes(1);
-    int doubtful = 0;
+    if (!comparable_) return;
+    int crowded = 0;
+    int loaded = 0;
     for (Entry& entry : state_.entries) {
-      if (!comparable_ || !is_real(entry)) continue;
-      entry.is_cause = !moved_with_its_crowd(entry);
+      const bool stands = is_real(entry);
+      entry.is_cause = stands && !moved_with_its_crowd(entry);
       if (entry.is_cause) state_.causes.push_back(cause_of(entry));
-      doubtful += entry.is_cause ? 0 : 1;
+      crowded += stands && !entry.is_cause ? 1 : 0;
+      loaded += !stands && is_large(entry.change.delta()) && exceeds(entry.change, drift_) ? 1 : 0;
     }
-    if (doubtful == 0) return;
+    set_aside(crowded, "along with others of the same operator");
+    set_aside(loaded, "somewhat more than the whole model");
+  }
+
+  void set_aside(int nodes, const char* how) {
+    if (nodes == 0) return;
     state_.needs_more_runs = true;
     state_.notes.push_back(fmt::format(
-        "{} changed along with others of the same operator while the machine was unsteady, as happens when another "
-        "program takes cache or bandwidth. Profiles from a quiet machine would settle it.",
-        counted(doubtful, "node")));
+        "{} changed {} while the machine was unsteady, as happens when another program takes cache or bandwidth. "
+        "Profiles from a quiet machine would settle it.",
+        counted(nodes, "node"), how));
   }
 
   /// Many nodes of one operator can together make a change that none of them shows alone.
