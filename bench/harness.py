@@ -34,6 +34,15 @@ def steady(call: Call, period: float = PERIOD) -> float:
     return statistics.median(once(call) for _ in range(int(min(max(period / warm, 3), 200))))
 
 
+def wait_until_idle() -> None:
+    """Returns when this process's threads have stopped spinning, or after a second."""
+    for _ in range(50):
+        used = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - used < 0.002:
+            return
+
+
 def fresh_worker() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, get_context("spawn"))
 

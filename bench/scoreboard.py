@@ -28,7 +28,17 @@ import onnx
 
 from bench import agree, zoo
 from bench.agree import Board, Figures
-from bench.harness import PERIOD, PRECISIONS, Call, command_line, fresh_worker, once, open_session, steady
+from bench.harness import (
+    PERIOD,
+    PRECISIONS,
+    Call,
+    command_line,
+    fresh_worker,
+    once,
+    open_session,
+    steady,
+    wait_until_idle,
+)
 
 Rows = dict[str, Figures]  # By case.
 Trial = Callable[[], Rows]
@@ -194,6 +204,7 @@ def run_trials(engine: str, job: Job) -> Rows:
             for case, figures in trial().items():
                 known = best.setdefault(case, {})
                 known |= {key: min(value, known.get(key, value)) for key, value in figures.items()}
+    wait_until_idle()
     signal.alarm(0)
     return best
 
