@@ -1,10 +1,14 @@
 """A long run that is launched kernel by kernel shares the work with a second thread, and nothing else shows it."""
 
+import ctypes
+import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
+from conftest import EMULATED_CHIPS
 from steppe import errors
 from support import assert_close, model_from_text, onnxruntime_outputs, open_session, raises, random_array
 
@@ -65,3 +69,51 @@ def test_a_fault_halfway_leaves_the_next_run_right(device):
         with raises(errors.RuntimeException, "Gather"):
             session.run(None, feed(rows, last=rows))
         assert_close(session.run(None, feed(rows)), onnxruntime_outputs(GATHER, feed(rows)))
+
+
+@pytest.mark.skipif(not EMULATED_CHIPS, reason="only the emulator refuses a launch when asked to")
+def test_a_refused_launch_is_named_and_leaves_the_next_run_right(device, monkeypatch):
+    monkeypatch.setenv("STEPPE_NO_GRAPHS", "1")
+    helped = open_session(GATHER, device)
+    monkeypatch.setenv("STEPPE_NO_LAUNCH_THREAD", "1")
+    alone = open_session(GATHER, device)
+    expected = alone.run(None, feed(3))
+
+    def complaint(session, launches):
+        ctypes.CDLL(os.environ["STEPPE_CUDA_DRIVER"]).refuse_launch_after(launches)
+        with raises(errors.EPFail, "the GPU failed to run kernel") as caught:
+            session.run(None, feed(3))
+        return str(caught.value)
+
+    for launches in (0, 60, 150, LAYERS - 1):
+        assert complaint(helped, launches) == complaint(alone, launches)
+        assert_close(helped.run(None, feed(3)), expected, rtol=0, atol=0)
+
+
+def cores_of_threads():
+    cores = []
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(ProcessLookupError):
+            cores.append(os.sched_getaffinity(int(thread)))
+    return cores
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="there is no core for a second thread")
+def test_the_thread_keeps_off_the_callers_core(device, monkeypatch):
+    monkeypatch.setenv("STEPPE_NO_GRAPHS", "1")
+    session = open_session(GATHER, device)
+    session.run(None, feed(2))
+    allowed = os.sched_getaffinity(0)
+    pair = set(sorted(allowed)[:2])
+
+    def is_avoided(core):
+        os.sched_setaffinity(0, {core})
+        os.sched_setaffinity(0, pair)  # It stays where it is, unless the system moves it.
+        session.run(None, feed(2))
+        assert os.sched_getaffinity(0) == pair
+        return pair - {core} in cores_of_threads()
+
+    try:
+        assert any([is_avoided(core) for core in pair] == [True, True] for _ in range(20))
+    finally:
+        os.sched_setaffinity(0, allowed)

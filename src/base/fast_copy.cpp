@@ -5,9 +5,9 @@
 #include <chrono>
 #include <cstring>
 #include <mutex>
-#include <system_error>
 #include <thread>
 
+#include "base/helper_threads.h"
 #include "base/system.h"
 
 namespace steppe {
@@ -23,18 +23,11 @@ constexpr std::chrono::microseconds kWakefulness{100};
 /// nothing.
 class CopyCrew {
  public:
-  CopyCrew() {
-    try {
-      for (int i = 0; i < std::min(core_count() / 2, kMaxHelpers); ++i) std::thread([this] { help(); }).detach();
-    } catch (const std::system_error&) {
-      return;  // The threads that did start are enough.
-    }
-  }
-
   /// Returns false if another caller has the crew.
   bool try_to_copy(const std::byte* from, std::byte* to, std::size_t bytes) {
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock) return false;
+    helpers_.keep_off_this_core();
     from_ = from;
     to_ = to;
     bytes_ = bytes;
@@ -72,6 +65,8 @@ class CopyCrew {
   std::size_t bytes_ = 0;
   std::atomic<int> unclaimed_ = 0;
   std::atomic<int> unfinished_ = 0;
+  /// Last, since they use the rest at once.
+  HelperThreads helpers_{std::min(core_count() / 2, kMaxHelpers), [this] { help(); }};
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -179,6 +180,16 @@ std::filesystem::path user_cache_folder() {
 int core_count() {
   cpu_set_t allowed;
   return ::sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? std::max(1, CPU_COUNT(&allowed)) : 1;
+}
+
+int current_core() { return ::sched_getcpu(); }
+
+void keep_off_core(const std::vector<std::thread::native_handle_type>& threads, int core) {
+  cpu_set_t allowed;
+  if (core < 0 || ::sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  CPU_CLR(core, &allowed);
+  if (CPU_COUNT(&allowed) == 0) return;
+  for (const pthread_t thread : threads) ::pthread_setaffinity_np(thread, sizeof allowed, &allowed);
 }
 
 int process_id() { return ::getpid(); }

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 #include "steppe/error.h"
@@ -87,6 +88,10 @@ std::string environment(const char* name);
 std::filesystem::path user_cache_folder();
 /// The cores that this process may use.
 int core_count();
+/// The core that runs the calling thread, or -1 if the system does not say.
+int current_core();
+/// Lets the threads use the calling thread's cores except `core`. If there is no other, they stay as they are.
+void keep_off_core(const std::vector<std::thread::native_handle_type>& threads, int core);
 /// With swap.
 std::size_t host_memory_bytes();
 int process_id();

@@ -1,7 +1,7 @@
 #include "cuda/launch_thread.h"
 
+#include <algorithm>
 #include <chrono>
-#include <system_error>
 #include <thread>
 #include <utility>
 
@@ -13,26 +13,14 @@ namespace {
 /// Long enough for a run to stage its inputs, or to read a value back.
 constexpr std::chrono::microseconds kWakefulness{200};
 
-void make_current(const Gpu& gpu) {
-  CUcontext current = nullptr;
-  started_driver().cuCtxGetCurrent(&current);
-  if (current != gpu.context) started_driver().cuCtxSetCurrent(gpu.context);
-}
-
 }  // namespace
 
-LaunchThread::LaunchThread() {
-  is_leased_ = core_count() < 2;
-  try {
-    if (!is_leased_) std::thread([this] { serve(); }).detach();
-  } catch (const std::system_error&) {
-    is_leased_ = true;
-  }
-}
+LaunchThread::LaunchThread() : helper_(std::min(core_count() - 1, 1), [this] { serve(); }) {}
 
 LaunchThread::Lease LaunchThread::try_to_lease(const Gpu& gpu, CUstream stream, Complain complain) {
   static auto* const thread = new LaunchThread;  // Never destroyed, since it never stops.
-  if (thread->is_leased_.exchange(true)) return nullptr;
+  if (thread->helper_.empty() || thread->is_leased_.exchange(true)) return nullptr;
+  thread->helper_.keep_off_this_core();
   thread->gpu_ = &gpu;
   thread->stream_ = stream;
   thread->complain_ = std::move(complain);
@@ -74,12 +62,15 @@ void LaunchThread::empty_queue() noexcept {
 
 bool LaunchThread::try_to_submit() noexcept {
   if (submitted_ == taken_ || is_submitting_.exchange(true)) return false;
-  for (std::uint64_t next = submitted_; next != taken_; submitted_ = ++next) {
-    if (refusal_ != CUDA_SUCCESS || is_dropping_) continue;
-    Call& call = ring_[next % ring_.size()];
-    make_current(*gpu_);
-    refusal_ = submit(call, stream_);
-    if (refusal_ != CUDA_SUCCESS) std::swap(refused_, call);
+  // The lease lasts until `end` is reached. Later calls may be those of another, on another GPU.
+  if (const std::uint64_t end = taken_; submitted_ != end) {
+    const UsingGpu scope(*gpu_);
+    for (std::uint64_t next = submitted_; next != end; submitted_ = ++next) {
+      if (refusal_ != CUDA_SUCCESS || is_dropping_) continue;
+      Call& call = ring_[next % ring_.size()];
+      refusal_ = submit(call, stream_);
+      if (refusal_ != CUDA_SUCCESS) std::swap(refused_, call);
+    }
   }
   is_submitting_ = false;
   return true;

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 
+#include "base/helper_threads.h"
 #include "cuda/call.h"
 #include "cuda/gpu.h"
 
@@ -53,6 +54,8 @@ class LaunchThread {
   std::atomic<bool> is_submitting_ = false;
   CUresult refusal_ = CUDA_SUCCESS;
   Call refused_;
+  /// Last, since it uses the rest at once.
+  HelperThreads helper_;
 };
 
 }  // namespace steppe::cuda

@@ -1,6 +1,8 @@
 // Modules, functions and launches.
 #include "launch.h"
 
+#include <atomic>
+
 #include "program.h"
 #include "stream.h"
 
@@ -8,6 +10,8 @@ namespace steppe::host_gpu {
 namespace {
 
 constexpr unsigned kMostParameterBytes = 32764;
+
+std::atomic<std::int64_t> launches_before_refusal = -1;
 
 struct Module {
   Program program;
@@ -112,8 +116,12 @@ CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute attribute, i
   });
 }
 
+/// For tests: of the launches on streams from now on, the one after this many fails.
+extern "C" [[gnu::visibility("default")]] void refuse_launch_after(int launches) { launches_before_refusal = launches; }
+
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters, void** extra) {
   return call([&] {
+    if (launches_before_refusal-- == 0) refuse(CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, "a test asked for a refusal");
     Grid grid = make_grid({function, config->gridDimX, config->gridDimY, config->gridDimZ, config->blockDimX,
                            config->blockDimY, config->blockDimZ, config->sharedMemBytes, parameters, extra});
     bool overlaps = false;
