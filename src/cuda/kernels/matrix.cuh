@@ -158,13 +158,22 @@ class Matrix {
     for (int i = 0; i < (Loader::kNeedsRounding ? 4 : 0); ++i) words[i] = plus_half_a_step(words[i]);
   }
 
+  /// Which sums of its warp a thread holds: the quotient by 4 gives their rows, and the remainder their columns.
+  /// Shared memory serves 16-byte loads in half the time if each lane reads what the one 1 or 2 away does. So without
+  /// tensor cores, which fix the seats, four neighbours hold two rows by two columns.
+  static STEPPE_DEVICE unsigned seat() {
+    const unsigned lane = threadIdx.x % 32;
+    return kMultiplier == Multiplier::kFloat32 ? lane / 8 * 8 + lane % 2 * 4 + lane / 2 % 4 : lane;
+  }
+
   /// Over two vectors of the depth from `first`. `row` and `column` are the warp's first lines in the slice.
   static STEPPE_DEVICE void accumulate(Sums& sums, const char* slice, int row, int column, int first) {
-    const unsigned lane = threadIdx.x % 32;
+    const unsigned lane = seat();
     const char* left = slice + row * 64;
     const char* right = slice + column * 64;
     if constexpr (kMultiplier == Multiplier::kFloat32) {
-#pragma unroll 1
+      // A larger tile's step would not fit the 32 KiB instruction cache if it were unrolled.
+#pragma unroll(kFragments* kOctets <= 24 ? 2 : 1)
       for (int vector = first; vector < first + 2; ++vector) {
         const char* rows = left + place_of(lane / 4, vector);
         const char* columns = right + place_of(lane % 4 * 2, vector);
@@ -224,7 +233,7 @@ class Matrix {
 
   static STEPPE_DEVICE void finish(const Arguments& args, const Sums& sums, int batch, Index rows, Index first_row,
                                    Index first_column) {
-    const int lane = threadIdx.x % 32;
+    const int lane = seat();
 #pragma unroll
     for (int unit = 0; unit < 2 * kOctets / kLanes; ++unit) {
       const Index vector = first_column / kLanes + 4 * unit + lane % 4;
