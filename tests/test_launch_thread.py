@@ -99,6 +99,7 @@ def cores_of_threads():
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="there is no core for a second thread")
+@pytest.mark.skipif("NVTX_INJECTION64_PATH" in os.environ, reason="under NVIDIA's tools there is no launch thread")
 def test_the_thread_keeps_off_the_callers_core(device, monkeypatch):
     monkeypatch.setenv("STEPPE_NO_GRAPHS", "1")
     session = open_session(GATHER, device)
