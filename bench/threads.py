@@ -3,7 +3,7 @@
     python -m bench.threads MODELS [--calls 10000] [--precisions tf32 fp16]
 
 First the calls a second on `resnet50` at batch 1, with NumPy in and out, where eight threads must reach twice one
-thread's. Two more rows tell why not: one leaves the tensors on the GPU, and one does not overlap a run's kernels.
+thread's. Two more rows tell why not: one leaves the tensors on the GPU, and in one no run leaves room for the others.
 Then eight threads call `ocr_rec` with mixed shapes. Every answer must have the bits that one thread got, and memory
 must stay flat after a warm-up. Nothing else should use the GPU meanwhile.
 """
@@ -75,8 +75,8 @@ def check_throughput(folder: Path, precision: str) -> bool:
     feed, session = zoo.inputs(folder / "b1"), open_session(folder, "cuda", precision)
     gain = gain_of_threads(f"{precision}, NumPy in and out", session, feed, with_numpy)
     gain_of_threads(f"{precision}, tensors on the GPU", session, feed, on_the_gpu)
-    with mock.patch.dict(os.environ, STEPPE_NO_CHAINING="1"):
-        gain_of_threads(f"{precision}, NumPy, no chaining", open_session(folder, "cuda", precision), feed, with_numpy)
+    with mock.patch.dict(os.environ, STEPPE_SHARED_GPU="0"):
+        gain_of_threads(f"{precision}, NumPy, no room left", open_session(folder, "cuda", precision), feed, with_numpy)
     return gain >= LEAST_GAIN
 
 

@@ -13,6 +13,8 @@ struct Call {
   CUfunction function = nullptr;
   /// It may start before the kernel ahead of it has ended: programmatic dependent launch.
   bool chained = false;
+  /// See `Launch::shares_gpu`.
+  bool shares_gpu = false;
   /// In a recording, a kernel that chooses is followed by the calls of its two branches, of which there are this many.
   std::optional<std::array<std::size_t, 2>> branches;
   Control control;

@@ -28,6 +28,7 @@ ExecutionContext::ExecutionContext(const LoadedPlan& loaded, Frame frame, Budget
     : loaded_(loaded),
       plan_(loaded.plan),
       pools_(shared_on<Pools>(*loaded.gpu)),
+      sharing_(*loaded.gpu),
       frame_(std::move(frame)),
       stream_(*loaded.gpu),
       arena_(*loaded.gpu, budget),
@@ -60,6 +61,10 @@ std::vector<Tensor> ExecutionContext::run(const std::vector<Tensor>& inputs,
   key_.clear();
   for (const InputSymbol& symbol : plan_.graph->input_symbols) key_.push_back(value_of(symbol, inputs));
   if (loaded_.settings.forces_tile) key_.push_back(switches::kTile.number(-1));
+  const Sharing::Run in_flight(sharing_);
+  const bool shares_gpu = loaded_.settings.shares_gpu.value_or(in_flight.is_shared());
+  launcher_.share_gpu(shares_gpu);
+  key_.push_back(shares_gpu ? 1 : 0);
   RunLog* log = RunLog::current();
   const bool writes_trace = !loaded_.settings.trace_file.empty();
   const bool stamps = log != nullptr || writes_trace;

@@ -7,6 +7,7 @@
 #include "cuda/graph_cache.h"
 #include "cuda/launcher.h"
 #include "cuda/pool.h"
+#include "cuda/sharing.h"
 #include "cuda/weights.h"
 #include "plan/executable.h"
 
@@ -54,6 +55,7 @@ class ExecutionContext final : private Machine {
   const LoadedPlan& loaded_;
   const Plan& plan_;
   Pools& pools_;
+  Sharing sharing_;
   Frame frame_;
   Stream stream_;
   Arena arena_;

@@ -22,6 +22,8 @@ class Launcher {
   bool only_records() const { return only_records_; }
   /// Before a run that launches kernel by kernel: has the stream use the launch thread, if that is worth it.
   void seek_help();
+  /// For the launches from now on.
+  void share_gpu(bool shares) { call_.shares_gpu = shares; }
   void launch(const step::Launch& step);
   /// While only recording: the kernel that chooses, and the end of each of its branches.
   void open_branches(int kernel);

@@ -24,6 +24,9 @@ RunSettings read_settings(const Target& target) {
   settings.uses_launch_thread = !settings.syncs && !NamedRange::has_tool() && !switches::kNoLaunchThread.is_on();
   settings.poisons = switches::kPoison.is_on();
   settings.forces_tile = switches::kTile.number(-1) >= 0;
+  // Only Hopper's kernel can make room. Elsewhere a second graph would be the same as the first.
+  if (const std::int64_t shared = target.has_hopper_kernels ? switches::kSharedGpu.number(-1) : 0; shared >= 0)
+    settings.shares_gpu = shared > 0;
   settings.trace_file = switches::kTrace.text();
   return settings;
 }
@@ -94,7 +97,9 @@ void LoadedPlan::survey_steps() {
 
 bool LoadedPlan::prepare(Frame& frame, Call& call) const {
   const LoadedKernel& kernel = kernels[call.kernel];
-  call.launch = {.parameter = std::move(call.launch.parameter), .wants_note = !settings.trace_file.empty()};
+  call.launch = {.parameter = std::move(call.launch.parameter),
+                 .wants_note = !settings.trace_file.empty(),
+                 .shares_gpu = call.shares_gpu};
   call.launch.parameter.clear();
   if (kernel.next_weights >= 0) {
     call.control.next_weights = frame.addresses[kernel.next_weights];

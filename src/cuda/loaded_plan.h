@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,8 @@ struct RunSettings {
   bool syncs = false;
   bool poisons = false;
   bool forces_tile = false;
+  /// Whether runs leave room for others, unless `Sharing` is to decide.
+  std::optional<bool> shares_gpu;
   std::filesystem::path trace_file;
   std::filesystem::path cache_dir;
 };

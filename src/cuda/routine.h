@@ -53,6 +53,8 @@ struct Launch {
   /// More about the variant, if a trace file wants it. Writing it takes longer than the rest of a launch.
   std::string note;
   bool wants_note = false;
+  /// Other runs are likely to be on the GPU. The routine may leave them room, but must give the same bits.
+  bool shares_gpu = false;
 };
 
 /// How a GPU runs one kernel of a plan. On sm_90 and later every kernel may be chained to the one before it by

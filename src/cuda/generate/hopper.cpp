@@ -132,8 +132,9 @@ class HopperRoutine final : public GeneratedRoutine {
       fail(ErrorKind::kInvalidArgument, "a convolution of {} by {} pixels into {} cannot be run on this GPU.",
            input.extents[2], input.extents[1], shape.pixels());
     }
-    const Division division = fixed_ ? *fixed_ : division_for(shape);
+    Division division = fixed_ ? *fixed_ : division_for(shape);
     const HopperTile& tile = tiles_[division.tile];
+    if (launch.shares_gpu) division = leaving_room(shape, tile, target_, division);
     HopperProblem problem = problem_for(shape, input, division);
     problem.weights = reinterpret_cast<const char*>(address_of(frame, weights_));
 

@@ -238,6 +238,15 @@ Division divide(const ConvShape& shape, const std::vector<HopperTile>& tiles, co
   return forced >= 0 ? all[forced % all.size()] : *best;
 }
 
+Division leaving_room(const ConvShape& shape, const HopperTile& tile, const Target& target, const Division& alone) {
+  const std::int64_t parts = alone.row_tiles * alone.column_tiles << alone.log_splits;
+  for (int sharers = tile.blocks_per_multiprocessor(); sharers > 1; --sharers) {
+    Division lean = alone;
+    if (fit_stages(shape, tile, target, sharers, lean)) return lean.blocks == parts ? lean : alone;
+  }
+  return alone;
+}
+
 std::string describe(const ConvShape& shape, const HopperTile& tile, const Division& d, const Target& target) {
   return fmt::format(
       "{}x{}x{} k{}x{}/{} c{}x{} n{} e{}+{} | {}x{}x{} {} split{} stages{}+{}{} | {:.4g}", shape.batch,

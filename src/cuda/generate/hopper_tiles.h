@@ -79,6 +79,10 @@ std::vector<HopperTile> tiles_for(const ConvShape& shape);
 Division divide(const ConvShape& shape, const std::vector<HopperTile>& tiles, const Target& target,
                 std::int64_t forced);
 
+/// `alone` with short rings, so that the blocks of other runs fit beside its own. The sums keep their order. A kernel
+/// that fills the GPU by itself stays as it is.
+Division leaving_room(const ConvShape& shape, const HopperTile& tile, const Target& target, const Division& alone);
+
 /// The problem, the division and the cost model's terms, as `bench/fit_tiles.py` reads them from a trace.
 std::string describe(const ConvShape& shape, const HopperTile& tile, const Division& division, const Target& target);
 
