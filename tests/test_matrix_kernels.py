@@ -68,20 +68,20 @@ def declared(shapes):
     return np.float32, [extents[0] if len(set(extents)) == 1 else f"d{axis}" for axis, extents in axes]
 
 
-def check_tiles(model, feeds, device, precision, monkeypatch, tolerance=0.0):
+def check_tiles(model, feeds, device, precision, monkeypatch, tolerance=0.0, sample=(0, 7)):
     expected = [onnxruntime_outputs(model, feed) for feed in feeds]
     monkeypatch.setenv("STEPPE_TILE", "0")
     session = open_session(model, device, precision)
-    for tile in (0, 7) if is_emulated(device) else range(48):
+    for tile in sample if is_emulated(device) else range(48):
         monkeypatch.setenv("STEPPE_TILE", str(tile))
         for feed, wanted in zip(feeds, expected, strict=True):
             assert_close(session.run(None, feed), wanted, tolerance, tolerance, [f"with tile {tile}"])
 
 
-def check_product(case, device, precision, monkeypatch):
+def check_product(case, device, precision, monkeypatch, **options):
     call, shapes = case
     model, _ = model_of([call], {"x": declared(shapes)}, 21)
-    check_tiles(model, [{"x": whole(*shape, seed=1)} for shape in shapes], device, precision, monkeypatch)
+    check_tiles(model, [{"x": whole(*shape, seed=1)} for shape in shapes], device, precision, monkeypatch, **options)
 
 
 def skip_unless_sampled(gpu, name, names, precision):
@@ -99,8 +99,13 @@ def test_products_are_exact(gpu, name, precision, monkeypatch):
     check_product(PRODUCTS[name], gpu, precision, monkeypatch)
 
 
+@pytest.mark.parametrize("name", ["wide", "matmul"])
+def test_each_float32_tile_takes_weights_that_lie_along_the_columns_or_the_depth(gpu, name, monkeypatch):
+    check_product(PRODUCTS[name], gpu, "fp32", monkeypatch, sample=range(4))
+
+
 @pytest.mark.large
-@pytest.mark.parametrize("precision", PRECISIONS[:2])
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("name", LARGE_PRODUCTS)
 def test_large_products_are_exact(gpu, name, precision, monkeypatch):
     check_product(LARGE_PRODUCTS[name], gpu, precision, monkeypatch)

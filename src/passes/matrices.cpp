@@ -173,11 +173,12 @@ class Lowering {
       if (packed) return r_.reshape(packed, shape);
     }
     if (on_gpu_ && b->is_constant) {
-      Axes depth_last = axis_range(0, b.rank());
-      std::swap(depth_last[b.rank() - 1], depth_last[b.rank() - 2]);
-      if (uses_tensor_cores(a.dtype(), r_.target()) && operand_bytes(a.dtype(), r_.target()) == 4)
-        b = b_.map(MapOp::kRoundTf32, {b});
-      b = r_.stored_in_order(b, depth_last);
+      // Tensor cores take vectors along the depth, and plain multiply-adds along the columns, if those are whole.
+      const bool uses_cores = uses_tensor_cores(a.dtype(), r_.target());
+      Axes order = axis_range(0, b.rank());
+      if (uses_cores || round_up(b.dim(-1), 4) != b.dim(-1)) std::swap(order[b.rank() - 1], order[b.rank() - 2]);
+      if (uses_cores && operand_bytes(a.dtype(), r_.target()) == 4) b = b_.map(MapOp::kRoundTf32, {b});
+      b = r_.stored_in_order(b, order);
     }
     return b_.add(prim::MatMul{}, {a, b}, a.dtype(), shape);
   }

@@ -64,17 +64,16 @@ class MatrixRoutine final : public GeneratedRoutine {
 
     support += print_extents(plan, kernel, signature, {extents[1]});
 
-    tiles_ = matrix_tiles_for(extents[2].range().high, target_);
+    tiles_ = matrix_tiles_for(extents[2].range().high, uses_cores, copies_ == 2, target_);
     if (!is_forced_ && std::ranges::all_of(extents, &Expr::is_constant))
       tiles_ = {tiles_[tile_for(
           shape_of(extents[0].offset(), extents[1].offset(), extents[2].offset(), extents[3].offset()))]};
     for (const MatrixTile& tile : tiles_) {
-      add_source({"matrix.cuh", "MatrixProblem problem;", support,
-                  fmt::format("{}, {}", tile.threads(), tile.sharers()),
+      add_source({"matrix.cuh", "MatrixProblem problem;", support, fmt::format("{}, {}", tile.threads(), tile.sharers),
                   fmt::format("  Matrix<Multiplier::k{}, {}, {}, {}, {}, {}, {}, Arguments, Extents, Left, Right, "
                               "Epilogue>::run(args);\n",
                               multiplier, tile.row_warps, tile.column_warps, tile.depth_warps, tile.fragments,
-                              tile.octets, tile.stages(target_, copies_))});
+                              tile.octets, tile.stages(target_, copies_ > 0))});
     }
   }
 
@@ -97,7 +96,7 @@ class MatrixRoutine final : public GeneratedRoutine {
     launch.grid = {static_cast<unsigned>(blocks), 1, 1};
     launch.block = {static_cast<unsigned>(tile.threads()), 1, 1};
     launch.cluster = 1;
-    launch.shared_bytes = matrix_shared_bytes(shape, tile, target_, copies_);
+    launch.shared_bytes = matrix_shared_bytes(shape, tile, target_, copies_ > 0);
     write_arguments(frame, control, launch, problem);
     return true;
   }
@@ -148,16 +147,19 @@ class MatrixRoutine final : public GeneratedRoutine {
       return std::count_if(program.begin(), program.end(),
                            [](const Instruction& step) { return step.code == Code::kLoad; });
     };
-    const auto along = count_loads(false);
-    const bool across = along > 1 && count_loads(true) < along;
+    // The direction that the kernel wants in shared memory, unless the other takes fewer loads.
+    const bool wanted = input == 1 && !uses_cores_;
+    const auto loads_as_wanted = count_loads(wanted);
+    const bool turns = loads_as_wanted > 1 && count_loads(!wanted) < loads_as_wanted;
+    const bool across = wanted != turns;
     Program program = write_loader(plan, kernel, input, stack, across, signature);
-    const auto load = across ? std::nullopt : sole_load(program, lanes_);
+    const auto load = turns ? std::nullopt : sole_load(program, lanes_);
     const bool is_stored_so = load && size_of(signature.buffers[load->immediate].dtype) * lanes_ == 16 &&
                               signature.buffers[load->immediate].dtype != DType::kBfloat16;
     const bool is_copied = is_stored_so && target_.compute_capability >= 80;
-    copies_ = copies_ || is_copied;
     std::string base;
     if (is_copied) {
+      ++copies_;
       base = fmt::format("  static STEPPE_DEVICE auto base(const Arguments& args) {{ return args.b{}; }}\n",
                          load->immediate);
       program = locating(std::move(program), *load);
@@ -179,8 +181,8 @@ class MatrixRoutine final : public GeneratedRoutine {
 
   int lanes_ = 4;
   bool uses_cores_ = false;
-  /// Whether an operand goes to shared memory without passing through registers.
-  bool copies_ = false;
+  /// The operands that go to shared memory without passing through registers.
+  int copies_ = 0;
   /// The batch, the rows, the columns and the depth.
   std::array<Wanted, 4> extents_{};
   std::vector<MatrixTile> tiles_;

@@ -25,7 +25,7 @@ double products_per_cycle(const MatrixShape& shape, const Target& target) {
 double cycles(const MatrixShape& shape, const MatrixTile& tile, const Target& target) {
   const std::int64_t load = divide_up(shape.blocks(tile), target.multiprocessors);
   const int resident =
-      std::clamp(target.shared_bytes_per_block / (tile.stages(target, true) * tile.stage_bytes()), 1, tile.sharers());
+      std::clamp(target.shared_bytes_per_block / (tile.stages(target, true) * tile.stage_bytes()), 1, tile.sharers);
   const int step_depth = 64 * tile.depth_warps / shape.element_bytes;
   const auto steps = static_cast<double>(divide_up(shape.depth, step_depth));
   const double multiplying = tile.rows() * tile.columns() * step_depth / products_per_cycle(shape, target);
@@ -41,7 +41,7 @@ double cycles(const MatrixShape& shape, const MatrixTile& tile, const Target& ta
 }  // namespace
 
 int MatrixTile::stages(const Target& target, bool copies) const {
-  const int room = target.shared_bytes_per_block / std::min(sharers(), 2) - 1024;
+  const int room = target.shared_bytes_per_block / (sharers > 3 ? 2 : sharers) - 1024;
   return copies ? std::clamp(room / stage_bytes(), 2, 4) : 2;
 }
 
@@ -49,14 +49,21 @@ std::int64_t MatrixShape::blocks(const MatrixTile& tile) const {
   return batch * divide_up(rows, tile.rows()) * divide_up(columns, tile.columns());
 }
 
-std::vector<MatrixTile> matrix_tiles_for(std::int64_t columns, const Target& target) {
+std::vector<MatrixTile> matrix_tiles_for(std::int64_t columns, bool uses_tensor_cores, bool copies_both,
+                                         const Target& target) {
   const MatrixTile smallest{1, 1, 4, 2, 4};
+  const MatrixTile small{2, 2, 1, 2, 4};
   if (columns <= 32) return {smallest, {4, 1, 1, 2, 4}};
-  if (columns <= 64) return {smallest, {2, 2, 1, 2, 4}, {4, 1, 1, 4, 8}};
   // For long sums, two sets of warps share the depth.
-  MatrixTile deep{2, 2, 2, 3, 12};
+  if (!uses_tensor_cores) {
+    const MatrixTile deep{1, 2, 2, 6, 4, copies_both ? 3 : 2};
+    if (columns <= 64) return {smallest, small, deep};
+    return {smallest, small, {1, 4, 1, 6, 4, 2}, deep};
+  }
+  if (columns <= 64) return {smallest, small, {4, 1, 1, 4, 8, 2}};
+  MatrixTile deep{2, 2, 2, 3, 12, 1};
   if (columns % deep.columns() != 0 || 2 * deep.stage_bytes() > target.shared_bytes_per_block) deep.octets = 8;
-  return {smallest, {2, 2, 1, 2, 4}, {2, 2, 1, 3, 8}, deep};
+  return {smallest, small, {2, 2, 1, 3, 8, 2}, deep};
 }
 
 int matrix_shared_bytes(const MatrixShape& shape, const MatrixTile& tile, const Target& target, bool copies) {

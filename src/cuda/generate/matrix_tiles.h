@@ -14,13 +14,13 @@ struct MatrixTile {
   int depth_warps = 1;
   int fragments = 2;
   int octets = 4;
+  /// The blocks that a multiprocessor's registers must hold.
+  int sharers = 4;
 
   int rows() const { return row_warps * fragments * 16; }
   int columns() const { return column_warps * octets * 8; }
   int threads() const { return 32 * row_warps * column_warps * depth_warps; }
   int stage_bytes() const { return (rows() + columns() + (depth_warps > 1 ? 1 : 0)) * 64 * depth_warps; }
-  /// The blocks that a multiprocessor's registers must hold.
-  int sharers() const { return (fragments * octets > 8 ? 256 : 512) / threads(); }
   /// Copies run several steps ahead. Loads through registers cannot.
   int stages(const Target& target, bool copies) const;
 };
@@ -36,8 +36,10 @@ struct MatrixShape {
   std::int64_t blocks(const MatrixTile& tile) const;
 };
 
-/// The tiles worth compiling for a product of at most so many columns.
-std::vector<MatrixTile> matrix_tiles_for(std::int64_t columns, const Target& target);
+/// The tiles worth compiling for a product of at most so many columns. `copies_both` if neither operand passes through
+/// registers.
+std::vector<MatrixTile> matrix_tiles_for(std::int64_t columns, bool uses_tensor_cores, bool copies_both,
+                                         const Target& target);
 
 /// The place in `tiles` of the one that the cost model expects to be fastest.
 std::size_t choose_matrix_tile(const MatrixShape& shape, const std::vector<MatrixTile>& tiles, const Target& target);

@@ -12,7 +12,7 @@ enum class Multiplier { kFloat32, kTf32, kFloat16 };
 /// times 8 columns. The operands pass through a ring of `kStages` steps in shared memory.
 ///
 /// `Left` and `Right` load a vector along the depth or, if `kAcross`, along the rows or columns. If `kIsCopied`, the
-/// vector lies in memory as it is needed: they give its offset from `base`, and whether it exists.
+/// vector lies in memory as shared memory needs it: they give its offset from `base`, and whether it exists.
 template <Multiplier kMultiplier, int kRowWarps, int kColumnWarps, int kDepthWarps, int kFragments, int kOctets,
           int kStages, class Arguments, class Extents, class Left, class Right, class Epilogue>
 class Matrix {
@@ -40,8 +40,8 @@ class Matrix {
       commit_copies();
       a.land(args, batch, first_row, depth, stage), b.land(args, batch, first_column, depth, stage);
     }
-    // Each turn fills one stage, with zeros past the end, and multiplies the next, which is the oldest. With no branch
-    // in it, the compiler hoists most of the address arithmetic and puts the rest between the products.
+    // Each turn fills one stage, with zeros past the end, and multiplies the next, which is the oldest. The compiler
+    // hoists most of the address arithmetic, and puts the rest between the products unless those are a loop.
     int filled = (kStages - 1) * kStageBytes;
 #pragma unroll 1
     for (; depth < static_cast<Index>(p.depth) + (kStages - 1) * kDepth; depth += kDepth) {
@@ -52,11 +52,12 @@ class Matrix {
       if constexpr (!Right::kIsCopied) b.start(args, batch, first_column, depth, stage);
       wait_for_commits<kStages - 2>();
       __syncthreads();
-      accumulate(sums, oldest, row, kRows + column, 0);
+      if constexpr (!kIsTall) accumulate(sums, oldest, row, column, 0);
       if constexpr (Left::kIsCopied) a.start(args, batch, first_row, depth, stage);
-      accumulate(sums, oldest, row, kRows + column, 2);
+      if constexpr (!kIsTall) accumulate(sums, oldest, row, column, 2);
       if constexpr (Right::kIsCopied) b.start(args, batch, first_column, depth, stage);
       commit_copies();
+      if constexpr (kIsTall) accumulate(sums, oldest, row, column, 0);
       a.land(args, batch, first_row, depth, stage), b.land(args, batch, first_column, depth, stage);
     }
     wait_for_copies();
@@ -69,6 +70,9 @@ class Matrix {
   using Index = typename Arguments::Index;
   using Sums = float[kFragments][kOctets][4];
   static constexpr bool kIsHalf = kMultiplier == Multiplier::kFloat16;
+  static constexpr bool kUsesCores = kMultiplier != Multiplier::kFloat32;
+  /// Unrolled, a tall tile's multiply-adds would take so many registers that the compiler could not mind their banks.
+  static constexpr bool kIsTall = !kUsesCores && kFragments > 2;
   static constexpr int kLanes = kIsHalf ? 8 : 4;
   static constexpr int kThreads = 32 * kRowWarps * kColumnWarps * kDepthWarps;
   static constexpr int kRows = kRowWarps * kFragments * 16;
@@ -82,11 +86,21 @@ class Matrix {
   /// Where a vector lies in its slice. The swizzle spreads 8 lines over all banks.
   static STEPPE_DEVICE int place_of(int line, int vector) { return line * 64 + (vector ^ line / 2 % 4) * 16; }
 
-  /// One step's part of an operand, on its way from global to shared memory. The right one's lines take the order that
-  /// leaves each thread with `kLanes` adjacent columns.
+  /// Where an element of the right operand lies in its slice if there are no tensor cores: beside the next column's.
+  /// With both operands' vectors along the depth, half of the multiply-adds would read two registers of one bank. The
+  /// swizzle spreads the stores of a loader that runs along the depth.
+  static STEPPE_DEVICE int place_across(int column, int vector, int element) {
+    return kRows * 64 + ((vector * 4 + element) * kColumns + (column ^ (Right::kAcross ? 0 : vector * 8))) * 4;
+  }
+
+  /// One step's part of an operand, on its way from global to shared memory. For the tensor cores, the right one's
+  /// lines take the order that leaves each thread with `kLanes` adjacent columns.
   template <class Loader, int kLines, bool kIsRight>
   struct Operand {
     static constexpr int kCount = kLines * kVectors / kThreads;
+    static constexpr bool kLiesAcross = kIsRight && !kUsesCores;
+    /// Whether the loader's vectors must be taken apart.
+    static constexpr bool kTurns = Loader::kAcross != kLiesAcross;
     typename Loader::Cell cells[kCount];
 
     static STEPPE_DEVICE int line_of(int i) {
@@ -97,6 +111,7 @@ class Matrix {
       return Loader::kAcross ? (threadIdx.x + i * kThreads) / (kLines / kLanes) : threadIdx.x % kVectors * kLanes;
     }
     static STEPPE_DEVICE int byte_of(unsigned line, unsigned depth) {
+      if constexpr (kLiesAcross) return depth / 16 * kSliceBytes + place_across(line, depth / 4 % 4, depth % 4);
       const unsigned within = line % (4 * kLanes);
       if (kIsRight) line += kRows - within + within % kLanes / 2 * 8 + within / kLanes * 2 + line % 2;
       return depth / (4 * kLanes) * kSliceBytes + place_of(line, depth / kLanes % 4) + depth % kLanes * (16 / kLanes);
@@ -130,9 +145,10 @@ class Matrix {
 #pragma unroll
         for (int j = 0; j < kLanes; ++j) {
           if constexpr (kMultiplier == Multiplier::kTf32) values[j] = math::round_tf32(values[j]);
-          if constexpr (Loader::kAcross) put(stage + byte_of(line_of(i) + j, depth_of(i)), {values[j]});
+          const int across = Loader::kAcross ? j : 0;
+          if constexpr (kTurns) put(stage + byte_of(line_of(i) + across, depth_of(i) + j - across), {values[j]});
         }
-        if constexpr (!Loader::kAcross) put(stage + byte_of(line_of(i), depth_of(i)), values);
+        if constexpr (!kTurns) put(stage + byte_of(line_of(i), depth_of(i)), values);
       }
     }
   };
@@ -163,46 +179,68 @@ class Matrix {
   /// tensor cores, which fix the seats, four neighbours hold two rows by two columns.
   static STEPPE_DEVICE unsigned seat() {
     const unsigned lane = threadIdx.x % 32;
-    return kMultiplier == Multiplier::kFloat32 ? lane / 8 * 8 + lane % 2 * 4 + lane / 2 % 4 : lane;
+    return kUsesCores ? lane : lane / 8 * 8 + lane % 2 * 4 + lane / 2 % 4;
   }
 
-  /// Over two vectors of the depth from `first`. `row` and `column` are the warp's first lines in the slice.
+  /// Over two vectors of the depth from `first`, or a tall tile's four. `row` and `column` are the warp's first.
   static STEPPE_DEVICE void accumulate(Sums& sums, const char* slice, int row, int column, int first) {
+    if constexpr (kUsesCores) {
+      multiply_fragments(sums, slice, row, kRows + column, first);
+    } else {
+#pragma unroll(kIsTall ? 1 : 2)
+      for (int vector = first; vector < first + (kIsTall ? 4 : 2); ++vector)
+        multiply_elements(sums, slice, row, column, vector);
+    }
+  }
+
+  /// Over two vectors of the depth. `row` and `column` are lines of the slice.
+  static STEPPE_DEVICE void multiply_fragments(Sums& sums, const char* slice, int row, int column, int first) {
     const unsigned lane = seat();
     const char* left = slice + row * 64;
     const char* right = slice + column * 64;
-    if constexpr (kMultiplier == Multiplier::kFloat32) {
-      // A larger tile's step would not fit the 32 KiB instruction cache if it were unrolled.
-#pragma unroll(kFragments* kOctets <= 24 ? 2 : 1)
-      for (int vector = first; vector < first + 2; ++vector) {
-        const char* rows = left + place_of(lane / 4, vector);
-        const char* columns = right + place_of(lane % 4 * 2, vector);
-        Vector<float, 4> a[2 * kFragments];
+    unsigned b[kOctets / 2][4];
 #pragma unroll
-        for (int i = 0; i < 2 * kFragments; ++i) a[i] = load<4, false>(reinterpret_cast<const float*>(rows + i * 512));
+    for (int j = 0; j < kOctets / 2; ++j)
+      load_fragments<Right>(b[j], right + j * 1024 + place_of(lane / 16 * 8 + lane % 8, first + lane / 8 % 2));
 #pragma unroll
-        for (int j = 0; j < 2 * kOctets; ++j) {
-          const auto b = load<4, false>(reinterpret_cast<const float*>(columns + j / 2 * 512 + j % 2 * 64));
+    for (int i = 0; i < kFragments; ++i) {
+      unsigned a[4];
+      load_fragments<Left>(a, left + i * 1024 + place_of(lane % 16, first + lane / 16));
 #pragma unroll
-          for (int n = 0; n < 8 * kFragments; ++n) {
-            const int i = n % (2 * kFragments);
-            float& sum = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
-            sum = fmaf(a[i][n / (2 * kFragments)], b[n / (2 * kFragments)], sum);
-          }
-        }
-      }
-    } else {
-      unsigned b[kOctets / 2][4];
+      for (int j = 0; j < kOctets; ++j) multiply<kIsHalf>(sums[i][j], a, b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+    }
+  }
+
+  /// Over one vector of the depth. A run of multiply-adds reuses its left operand, and reads the other two from
+  /// different banks. A tall thread keeps its columns in registers while the rows pass, and a short one its rows.
+  static STEPPE_DEVICE void multiply_elements(Sums& sums, const char* slice, int row, int column, int vector) {
+    static_assert(kOctets == 4);
+    const unsigned lane = seat();
+    Vector<float, 4> a[2 * kFragments];
+    Vector<float, 4> b[4][2];
+    const char* rows = slice + row * 64 + place_of(lane / 4, vector);
+    const char* columns = slice + column * 4 + place_across(lane % 4 * 4, vector, 0);
+    // The second four columns are 16 further on, but for the swizzle.
+    const int apart = Right::kAcross || vector < 2 ? 64 : -64;
+    const auto read = [](const char* from) { return load<4, false>(reinterpret_cast<const float*>(from)); };
+    const auto read_row = [&](int i) { a[i] = read(rows + i * 512); };
+    const auto read_columns = [&](int k) {
+      b[k][0] = read(columns + k * kColumns * 4);
+      b[k][1] = read(columns + k * kColumns * 4 + apart);
+    };
+    constexpr int kKept = kIsTall ? 4 : 2 * kFragments;
 #pragma unroll
-      for (int j = 0; j < kOctets / 2; ++j)
-        load_fragments<Right>(b[j], right + j * 1024 + place_of(lane / 16 * 8 + lane % 8, first + lane / 8 % 2));
+    for (int kept = 0; kept < kKept; ++kept) kIsTall ? read_columns(kept) : read_row(kept);
 #pragma unroll
-      for (int i = 0; i < kFragments; ++i) {
-        unsigned a[4];
-        load_fragments<Left>(a, left + i * 1024 + place_of(lane % 16, first + lane / 16));
+    for (int run = 0; run < 8 * kFragments; ++run) {
+      const int i = kIsTall ? run / kKept : run % kKept;
+      const int k = kIsTall ? run % kKept : run / kKept;
+      if (run % kKept == 0) kIsTall ? read_row(i) : read_columns(k);
 #pragma unroll
-        for (int j = 0; j < kOctets; ++j)
-          multiply<kIsHalf>(sums[i][j], a, b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+      for (int n = 0; n < 8; ++n) {
+        const int j = i % 2 == 0 || kIsTall ? n : 7 - n;
+        float& sum = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
+        sum = fmaf(a[i][k], b[k][j / 4][j % 4], sum);
       }
     }
   }
