@@ -81,7 +81,9 @@ TABLES = {
         [{"C": 9}, {"C": 1}],
     ),
     "suppression of many": Table(
-        {"boxes": boxes(1, 2500), "scores": "1 C 2500"}, [suppress(130, 0.1), suppress(2**62, 0.7)], [{"C": 1}]
+        {"boxes": boxes(1, 2500), "scores": "1 C 2500"},
+        [suppress(130, 0.1), suppress(2**62, 0.7), suppress(50, 0.5, 2.0)],
+        [{"C": 1}],
     ),
     "unique": Table(
         {"x": (np.int64, "N 2")},
@@ -106,6 +108,33 @@ def test_a_long_row_is_sorted_stably(length, k, device):
     x[5] = np.nan
     order = np.argsort(-np.nan_to_num(x, nan=np.inf), kind="stable")[:k]
     assert_close(open_session(model, device).run(None, {"x": x}), [x[order], order])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "largest", "last"),
+    [
+        (np.float32, 1, -np.inf),
+        (np.float16, 1, -np.inf),
+        (np.float64, 1, -np.inf),
+        (np.float32, 0, np.nan),
+        (np.int32, 0, 2**31 - 1),
+        (np.int64, 1, -(2**63)),
+        (np.uint8, 1, 0),
+    ],
+)
+def test_rows_that_are_mostly_the_last_value_are_sorted_stably(dtype, largest, last, device):
+    call = op("TopK", "x", "k", outputs=2, largest=largest)
+    model, _ = model_of([call], {"x": (dtype, ["N", "L"]), "k": (np.int64, [1])}, 21)
+    session = open_session(model, device)
+    sizes = [(700, 700), (2100, 2100), (8400, 150)]
+    if not is_emulated(device):
+        sizes += [(300, 300), (1024, 1024), (1025, 1), (8400, 8400), (70_001, 70_001), (70_001, 1500)]
+    shares = np.array([[0], [0.01], [0.6]] if is_emulated(device) else [[0], [0.001], [0.01], [0.2], [0.6], [1]])
+    for length, k in sizes:
+        x = np.round(np.abs(random_array((len(shares), length))) * 30).astype(dtype)
+        x[np.random.default_rng(length).random(x.shape) >= shares] = last
+        order = np.argsort(-x.astype(np.float64) if largest else x, kind="stable")[:, :k]
+        assert_close(session.run(None, {"x": x, "k": i64([k])}), [np.take_along_axis(x, order, 1), order])
 
 
 @pytest.mark.parametrize(("axis", "k", "dtype"), [(0, 3, np.float32), (1, 16, np.int64)])

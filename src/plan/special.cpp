@@ -29,8 +29,9 @@ Expr scratch_bytes(Value special) {
            (suppress->limit * 20 + 4 + tabled_boxes(special) * ceil_div(tabled_boxes(special), 8));
   }
   if (!special->is<prim::Sort>()) return 0;
-  // Two copies of every key with its place.
-  return select(less(kSortRun, x.dim(-1)), x.size() * (size_of(x.dtype()) == 8 ? 32 : 16), 0);
+  // Two copies of every key with its place, and of a length for each run. Runs are over half full on average.
+  const Expr bytes = x.size() * (size_of(x.dtype()) == 8 ? 32 : 16) + ceil_div(x.size(), kSortRun / 2) * 8;
+  return select(less(kSortRun, x.dim(-1)), bytes, 0);
 }
 
 }  // namespace steppe

@@ -105,7 +105,7 @@ class SortRoutine final : public SpecialRoutine {
  public:
   SortRoutine(const Plan& plan, const Kernel& kernel, Value x)
       : SpecialRoutine(plan, kernel, {product(rows_of(x.shape()).lines), x.dim(-1), kernel.head.dim(-1)}, kSortRun / 2,
-                       kSortRun * 16) {
+                       32 * sizeof(int) + kSortRun * 16) {
     kind = "sort";
     detail = x.dim(-1) == kernel.head.dim(-1) ? "whole" : "top k";
     add_rows("Keys", 0);

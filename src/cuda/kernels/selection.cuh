@@ -1,7 +1,7 @@
 // Compaction, and what it shares with the other kernel whose result has a count.
 #pragma once
 
-#include "prelude.cuh"
+#include "block_scan.cuh"
 
 namespace steppe {
 
@@ -10,28 +10,6 @@ constexpr int kSelectionBlock = 1024;
 template <class Arguments>
 STEPPE_DEVICE void publish_count(const Arguments& args, long long count) {
   *args.problem.count = args.control.counts[args.problem.symbol] = count;
-}
-
-/// Returns the sum of `own` over the threads before this one, and leaves that over the whole block in `total`.
-template <class T>
-STEPPE_DEVICE T sum_before(T own, T& total) {
-  const int lane = threadIdx.x % 32;
-  const auto running = [&](T value) {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const T before = __shfl_up_sync(~0U, value, distance);
-      if (lane >= distance) value += before;
-    }
-    return value;
-  };
-  T* warps = reinterpret_cast<T*>(shared_memory());
-  const T in_warp = running(own);
-  __syncthreads();
-  if (lane == 31) warps[threadIdx.x / 32] = in_warp;
-  __syncthreads();
-  const T up_to_warp = running(warps[lane]);
-  total = __shfl_sync(~0U, up_to_warp, 31);
-  return __shfl_sync(~0U, up_to_warp - warps[lane], threadIdx.x / 32) + in_warp - own;
 }
 
 /// The sum of the first `count` of `counts`.

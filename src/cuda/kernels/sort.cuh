@@ -1,8 +1,11 @@
 // Sorts each row and gives the places of its first k. Phase 0 orders runs in shared memory. Each later phase merges
 // several runs into one: an element's place there is the number of those before it in each. Only k of a run are kept.
+//
+// Masks and thresholds leave rows that are mostly the last possible value. Those elements, a run's tail, are in order
+// as they stand, so only the others, its head, are sorted and searched.
 #pragma once
 
-#include "prelude.cuh"
+#include "block_scan.cuh"
 
 namespace steppe {
 
@@ -92,6 +95,8 @@ class Sort {
   using Index = typename Arguments::Index;
   using Word = typename Unsigned<T>::Type;
   using Entry = SortEntry<Word>;
+  /// The key of the last possible value. For floats that descend it is the bits of minus infinity.
+  static constexpr Word kTail = !kDescending || !math::kFloat<T> ? ~Word{0} : ~Word{0} << (sizeof(T) == 8 ? 52 : 23);
 
   STEPPE_DEVICE Sort(const Arguments& args, Index rows, Index length, Index k)
       : args_(args), rows_(rows), length_(length), k_(k) {}
@@ -101,6 +106,11 @@ class Sort {
            (static_cast<long long>(phase % 2) * rows_ + row) * length_;
   }
 
+  /// The length of each run's head, or k if that is less.
+  STEPPE_DEVICE int* heads(int phase, Index row) const {
+    return reinterpret_cast<int*>(runs(1, rows_)) + (phase % 2 * rows_ + row) * ((length_ - 1) / kRun + 1);
+  }
+
   STEPPE_DEVICE void put(int phase, bool is_last, Index row, Index first, Index rank, const Entry& entry) const {
     if (rank >= k_) return;
     long long place[] = {static_cast<long long>(entry.place)};
@@ -108,11 +118,12 @@ class Sort {
     if (!is_last) runs(phase, row)[first + rank] = entry;
   }
 
-  /// A bitonic sort of each `size` entries. Below a distance of 64, a warp keeps to its own entries.
-  static STEPPE_DEVICE void order(Entry* entries, int size) {
+  /// A bitonic sort of each `size` of the first `count` entries. Below a distance of 64, a warp keeps to its own.
+  static STEPPE_DEVICE void order(Entry* entries, int size, int count) {
     for (int span = 2; span <= size; span *= 2) {
       for (int distance = span / 2; distance > 0; distance /= 2) {
         distance >= 32 ? __syncthreads() : __syncwarp();
+        if (2 * threadIdx.x >= count) continue;
         const int low = 2 * threadIdx.x - (threadIdx.x & (distance - 1));
         const int high = distance == span / 2 ? low ^ (span - 1) : low + distance;
         const Entry a = entries[low];
@@ -123,34 +134,83 @@ class Sort {
     __syncthreads();
   }
 
+  static STEPPE_DEVICE int size_for(Index length) {
+    int size = 2;
+    while (size < length && size < kRun) size *= 2;
+    return size;
+  }
+
+  /// Stores a run, of which each thread holds two entries, with its tail last. Returns the length of its head.
+  static STEPPE_DEVICE int store_head_first(Entry* entries, const Entry (&own)[2]) {
+    const bool in_head[] = {own[0].key < kTail, own[1].key < kTail};
+    int totals = 0;  // A count for each half of the run, in 16 bits.
+    const int before = sum_before<int, kRun / 64>(in_head[0] + (in_head[1] << 16), totals);
+    const int head = (totals & 0xffff) + (totals >> 16);
+    const int earlier[] = {before & 0xffff, (totals & 0xffff) + (before >> 16)};
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      entries[in_head[half] ? earlier[half] : head + half * kRun / 2 + threadIdx.x - earlier[half]] = own[half];
+    return head;
+  }
+
   /// Short rows share a block.
   STEPPE_DEVICE void order_runs() const {
-    Entry* entries = reinterpret_cast<Entry*>(shared_memory());
-    int size = 2;
-    while (size < length_ && size < kRun) size *= 2;
+    Entry* entries = reinterpret_cast<Entry*>(shared_memory() + 32 * sizeof(int));
+    const int size = size_for(length_);
     const Index runs_in_row = (length_ + kRun - 1) / kRun;
     const Index all = rows_ * runs_in_row;
     for (Index task = static_cast<Index>(blockIdx.x) * (kRun / size); task < all; task += gridDim.x * (kRun / size)) {
-      const auto for_own_entries = [&](auto visit) {
+      const auto for_own_slots = [&](auto visit) {
 #pragma unroll
-        for (int slot = threadIdx.x; slot < kRun; slot += kRun / 2) {
+        for (int half = 0; half < 2; ++half) {
+          const int slot = half * kRun / 2 + threadIdx.x;
           const Index run = task + slot / size;
           const Index first = run % runs_in_row * kRun;
-          visit(entries[slot], run / runs_in_row, first, slot % size, run < all && slot % size < length_ - first);
+          visit(half, run / runs_in_row, first, slot % size, run < all && slot % size < length_ - first);
         }
       };
-      for_own_entries([&](Entry& entry, Index row, Index first, int i, bool exists) {
+      Entry own[2];
+      for_own_slots([&](int half, Index row, Index first, int i, bool exists) {
         T key[1] = {};
         if (exists) evaluate<Keys>(args_, 0, row, first + i, key);
         const Word bits = ordered_bits(key[0]);
-        entry = exists ? Entry{static_cast<Word>(first + i), kDescending ? ~bits : bits} : Entry{~Word{0}, ~Word{0}};
+        own[half] =
+            exists ? Entry{static_cast<Word>(first + i), kDescending ? ~bits : bits} : Entry{~Word{0}, ~Word{0}};
       });
+      int head = kRun;
+      if (size == kRun) {
+        head = store_head_first(entries, own);
+        if (runs_in_row > 1 && threadIdx.x == 0)
+          heads(0, task / runs_in_row)[task % runs_in_row] = min(static_cast<Index>(head), k_);
+      } else {
+        entries[threadIdx.x] = own[0], entries[kRun / 2 + threadIdx.x] = own[1];
+      }
       __syncthreads();
-      order(entries, size);
-      for_own_entries([&](const Entry& entry, Index row, Index first, int i, bool exists) {
-        if (exists) put(0, runs_in_row == 1, row, first, i, entry);
+      order(entries, min(size, size_for(head)), size_for(head));
+      for_own_slots([&](int half, Index row, Index first, int i, bool exists) {
+        if (exists) put(0, runs_in_row == 1, row, first, i, entries[half * kRun / 2 + threadIdx.x]);
       });
     }
+  }
+
+  /// How many entries of the sibling runs' heads, of at most `longest` each, come before `entry`. The searches go side
+  /// by side, and end once it is known not to be among the first k.
+  STEPPE_DEVICE Index rank_among(const Entry* siblings, Index run, const Index (&sizes)[kFanIn], Index longest,
+                                 const Entry& entry) const {
+    Index ranks[kFanIn] = {};
+    Index step = 1;
+    while (step <= longest / 2) step *= 2;
+    Index rank = 0;
+    for (; step > 0 && rank < k_; step /= 2) {
+#pragma unroll
+      for (int i = 0; i < kFanIn; ++i) {
+        const bool is_inside = step <= sizes[i] - ranks[i];
+        const Index advance = is_inside & (siblings[is_inside ? i * run + ranks[i] + step - 1 : 0] < entry) ? step : 0;
+        ranks[i] += advance;
+        rank += advance;
+      }
+    }
+    return rank;
   }
 
   STEPPE_DEVICE void merge_runs() const {
@@ -165,29 +225,25 @@ class Sort {
     for (Index item = static_cast<Index>(blockIdx.x) * blockDim.x + threadIdx.x; item < rows_ * in_row;
          item += gridDim.x * blockDim.x) {
       const Index row = item / in_row;
-      const Index own = item % in_row / kept;
-      const Index first = own / kFanIn * kFanIn * run;
+      const Index merged = item % in_row / kept / kFanIn;
+      const int own = item % in_row / kept % kFanIn;
+      const Index in_run = item % in_row % kept;
+      const Index first = merged * kFanIn * run;
       const Entry* siblings = runs(phase - 1, row) + first;
-      const Entry entry = siblings[own % kFanIn * run + item % in_row % kept];
+      const Entry entry = siblings[own * run + in_run];
       Index sizes[kFanIn];
-      Index ranks[kFanIn] = {};
+      Index longest = 0;
+      Index head = 0;
+      Index rank_in_tail = own * kept + in_run;
 #pragma unroll
-      for (int i = 0; i < kFanIn; ++i)
-        sizes[i] = own - own % kFanIn + i < runs_in_row ? min(kept, length_ - first - i * run) : 0;
-      Index step = 1;
-      while (step <= kept / 2) step *= 2;
-      Index rank = 0;
-      // The searches go side by side, and end once the element is known not to be among the first k.
-      for (; step > 0 && rank < k_; step /= 2) {
-#pragma unroll
-        for (int i = 0; i < kFanIn; ++i) {
-          const bool is_inside = step <= sizes[i] - ranks[i];
-          const Index advance =
-              is_inside & (siblings[is_inside ? i * run + ranks[i] + step - 1 : 0] < entry) ? step : 0;
-          ranks[i] += advance;
-          rank += advance;
-        }
+      for (int i = 0; i < kFanIn; ++i) {
+        sizes[i] = merged * kFanIn + i < runs_in_row ? heads(phase - 1, row)[merged * kFanIn + i] : 0;
+        longest = max(longest, sizes[i]);
+        head += sizes[i];
+        rank_in_tail += i > own ? sizes[i] : 0;
       }
+      if (own == 0 && in_run == 0) heads(phase, row)[merged] = min(head, k_);
+      const Index rank = entry.key < kTail ? rank_among(siblings, run, sizes, longest, entry) : rank_in_tail;
       put(phase, runs_in_row <= kFanIn, row, first, rank, entry);
     }
   }

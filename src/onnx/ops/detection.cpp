@@ -30,12 +30,12 @@ Value lower_non_max_suppression(Builder& b, OnnxNode& node) {
   const Value most = given(2, "max_output_boxes_per_class");
   const Value overlap = given(3, "iou_threshold");
   const Value floor = given(4, "score_threshold");
-  // A NaN would come first, and end the list.
-  const Value ranks =
-      b.select(b.equal(scores, scores), scores, like(b, scores, -std::numeric_limits<double>::infinity()));
   const Value eligible =
       floor ? b.less(b.cast(floor, scores.dtype()), scores) : b.expand(b.scalar(DType::kBool, 1), scores.shape());
-  return b.suppress(b.sort(floor ? ranks : scores, 2, scores.dim(2), /*descending=*/true), eligible, corners,
+  // A NaN would come first, and end the list. And a GPU's sort spends little on minus infinity.
+  const Value ranks =
+      floor ? b.select(eligible, scores, like(b, scores, -std::numeric_limits<double>::infinity())) : scores;
+  return b.suppress(b.sort(ranks, 2, scores.dim(2), /*descending=*/true), eligible, corners,
                     overlap ? b.cast(overlap, DType::kFloat32) : b.scalar(DType::kFloat32, 0),
                     most ? max(host_integer(b, most, "max_output_boxes_per_class"), 0) : 0);
 }
