@@ -63,6 +63,9 @@ class HopperConv {
     const int warp = once(threadIdx.x / 32);
     if (warp >= kMultipliers / 32) {
       if constexpr (kSpareRegisters) shrink_registers<40>();
+      // Under racecheck, a cluster's barrier opens only once each thread has waited for it or ended. A loader that
+      // refills its ring cannot end before the multipliers have passed it.
+      if (log_splits_ > 0 && (items_ > p_.input_stages || !p_.keeps_weights)) cluster_wait();
       if (threadIdx.x == kMultipliers) load_inputs();
       if (threadIdx.x == kMultipliers + 32) load_weights();
     } else {

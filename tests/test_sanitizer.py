@@ -1,0 +1,38 @@
+"""NVIDIA's compute-sanitizer gets through the kernels that share memory in the most ways, and finds nothing."""
+
+import shutil
+import subprocess
+
+import numpy as np
+import onnx
+import pytest
+
+from operator_cases import i64, model_of, noise, op
+from support import PROGRAM
+
+CASES = {
+    "a cluster that refills its stages": (op("MatMul", "x", noise(8192, 32)), [3, 8192]),
+    "a sort that merges runs": (op("TopK", "x", i64([100]), outputs=2), [3, 9000]),
+}
+
+
+@pytest.mark.large
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on the PATH")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize("name", CASES)
+def test_the_tool_ends_and_finds_nothing(gpu, name, tool, tmp_path):
+    call, shape = CASES[name]
+    onnx.save(model_of([call], {"x": (np.float32, shape)}, 21)[0], tmp_path / "model.onnx")
+    np.save(tmp_path / "x.npy", noise(*shape))
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", PROGRAM, "run", "model.onnx"]
+    # `timeout` ends the tool's children too.
+    result = subprocess.run(
+        ["timeout", "--kill-after=2", "60", *command, "--input", "x=x.npy", "--device", gpu],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if "Device not supported" in result.stdout:
+        pytest.skip("compute-sanitizer cannot attach to this GPU")
+    assert result.returncode == 0 and "0 errors" in result.stdout, result.stdout + result.stderr
