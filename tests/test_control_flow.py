@@ -174,7 +174,8 @@ def test_appending_takes_linear_time(device):
             d = Less(i, n) }>"""),
         device,
     )
-    x = noise(256, 8)
+    # Past 32 MiB, malloc maps fresh pages for each run, which triples the CPU's time for a byte.
+    x = noise(32 if device == "cpu" else 256, 8)
 
     def seconds(trips):
         start = time.process_time()
