@@ -1,1 +1,1 @@
-"""Benchmarks and accuracy checks. Run them from the top of the checkout: python -m bench.NAME --help."""
+"""Benchmarks and accuracy checks. Run them from the top of the checkout: python -m bench --help."""

@@ -14,11 +14,19 @@ Result = TypeVar("Result")
 Call = Callable[[], object]
 
 PRECISIONS = ["tf32", "fp16", "fp32"]
-PERIOD = 150.0  # Milliseconds of calls behind one figure.
+PERIOD = 80.0  # Milliseconds of calls behind one figure.
 
 
-def command_line(description: str | None) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+def command_line(description: str | None, suite: str | None = None) -> argparse.ArgumentParser:
+    program = suite and f"python -m bench {suite}"
+    return argparse.ArgumentParser(program, None, description, formatter_class=argparse.RawDescriptionHelpFormatter)
+
+
+def positive(text: str) -> int:
+    """An option's type."""
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is less than 1")
+    return int(text)
 
 
 def once(call: Call) -> float:
@@ -29,7 +37,9 @@ def once(call: Call) -> float:
 
 
 def steady(call: Call, period: float = PERIOD) -> float:
-    """The median milliseconds over about `period` milliseconds of calls, after four to warm up."""
+    """The median milliseconds over about `period` milliseconds of calls, after five to warm up."""
+    if (first := once(call)) > 1000:  # Warming up is lost in so long a call.
+        return first
     warm = min(once(call) for _ in range(4))
     return statistics.median(once(call) for _ in range(int(min(max(period / warm, 3), 200))))
 
