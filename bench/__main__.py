@@ -6,24 +6,51 @@ import sys
 
 from bench.race.suites import SUITES
 
-# Each module has `main(name, arguments)`, and is imported only when chosen.
-COMMANDS = {name: ("bench.race.command", suite.about) for name, suite in SUITES.items()} | {
-    "hunt": ("bench.hunt.command", "Random programs at production sizes: wrong answers and performance cliffs"),
-    "pack-ort": ("bench.peers.pack_ort", "Packs onnxruntime-gpu small, for a Hopper machine with no network"),
+# For each suite, its module and what it does. The module has `main(name, arguments)`, and is imported only if chosen.
+GROUPS = {
+    "Beside the peers": {
+        **{name: ("race.command", suite.about) for name, suite in SUITES.items()},
+        "hunt": ("hunt.command", "Random programs at production sizes: wrong answers and performance cliffs"),
+    },
+    "Steppe alone": {
+        "load": ("measures.load_time", "Load time with an empty and a warm kernel cache, and GPU memory"),
+        "branches": ("measures.branches", "An If beside its branches alone"),
+        "threads": ("measures.threads", "Throughput, bits and memory with eight threads on one session"),
+        "soak": ("measures.soak", "Memory and bits over 2,000 random shapes"),
+        "overhead": ("measures.call_overhead", "What a call from Python adds to the C++ time"),
+    },
+    "Checks": {
+        "check": ("checks.answers", "The answers on any folder of models"),
+        "random_shapes": ("checks.random_shapes", "The answers of OCR and BERT on random input shapes"),
+        "node_tests": ("checks.node_tests", "ONNX's node tests"),
+        "ort_plugin": ("checks.ort_plugin", "The workloads through the plugin for ONNX Runtime"),
+        "profiler": ("checks.profiler", "The profiler's overhead, and the time that it leaves unexplained"),
+        "written_shapes": ("checks.written_shapes", "That `steppe shapes` agrees with ONNX Runtime's runs"),
+        "compare_builds": ("compare_builds", "What got slower between two builds"),
+    },
+    "Tools": {
+        "write": ("models", "Write a set of models, with inputs and expected outputs"),
+        "report": ("report.command", "Keep results in the tree, and generate the documents' figures from them"),
+        "pack_ort": ("pack_ort", "Pack onnxruntime-gpu small, for a Hopper machine with no network"),
+    },
 }
+MODULES = {name: f"bench.{module}" for group in GROUPS.values() for name, (module, _) in group.items()}
+
+
+def listing() -> str:
+    lines = ["Steppe's benchmarks and accuracy checks. Each suite has a --help."]
+    for title, group in GROUPS.items():
+        lines += ["", f"{title}:", *(f"  {name:16}{about}" for name, (_, about) in group.items())]
+    return "\n".join(lines)
 
 
 def main(arguments: list[str]) -> int:
-    listing = "\n".join(f"  {name:15}{about}" for name, (_, about) in COMMANDS.items())
     parser = argparse.ArgumentParser(
-        prog="python -m bench",
-        usage="%(prog)s SUITE [OPTION...]",
-        description=f"Steppe's benchmarks and accuracy checks. Each suite has a --help.\n\n{listing}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        "python -m bench", "%(prog)s SUITE [OPTION...]", listing(), formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("suite", choices=COMMANDS, metavar="SUITE")
+    parser.add_argument("suite", choices=MODULES, metavar="SUITE")
     name = parser.parse_args(arguments[:1]).suite
-    return importlib.import_module(COMMANDS[name][0]).main(name, arguments[1:])
+    return importlib.import_module(MODULES[name]).main(name, arguments[1:])
 
 
 if __name__ == "__main__":

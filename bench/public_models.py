@@ -1,10 +1,4 @@
-"""Writes other people's exported models with inputs and ONNX Runtime's CPU answers, in the model zoo's layout.
-
-    python -m bench.public_models OUT_DIR [NAME...] [--fp16]
-
-bench.check and bench.scoreboard then take OUT_DIR as they take the workloads. A model that cannot be
-downloaded is reported, and makes the exit status 1 once the others are written.
-"""
+"""Other people's exported models, with inputs for them."""
 
 import json
 import re
@@ -23,8 +17,6 @@ from huggingface_hub import hf_hub_download
 from PIL import Image
 
 from bench import zoo
-from bench.harness import command_line
-from bench.inflate import write_fp16
 from bench.workloads import recipes
 from bench.zoo import Arrays
 from examples import classify, read_text
@@ -125,35 +117,4 @@ def feeds(name: str, session: Any) -> dict[str, zoo.Feed]:
 def write(folder: Path) -> None:
     """Writes the model that the folder is named after, and its cases."""
     model = MODELS[folder.name].model()
-    reference = zoo.reference_session(model)
-    for case, feed in feeds(folder.name, reference).items():
-        zoo.write_tensors(folder / case, "input", feed)
-        zoo.write_expected(folder / case, reference)
-    (folder / "model.onnx").write_bytes(model)
-
-
-def main() -> int:
-    parser = command_line(__doc__)
-    parser.add_argument("out_dir", type=Path)
-    parser.add_argument("names", nargs="*", metavar="name", help=f"default: all of {', '.join(MODELS)}")
-    parser.add_argument("--fp16", action="store_true", help="write model_fp16.onnx too, which only ONNX Runtime needs")
-    args = parser.parse_intermixed_args()
-    if unknown := [name for name in args.names if name not in MODELS]:
-        parser.error(f"unknown model: {', '.join(unknown)}")
-
-    failed = False
-    for folder in (args.out_dir / name for name in args.names or MODELS):
-        try:
-            write(folder)
-        except OSError as error:
-            failed = True
-            print(f"{folder}: not written: {error.__cause__ or error}", file=sys.stderr)
-            continue
-        if args.fp16:
-            write_fp16(folder)
-        print(folder, flush=True)
-    return int(failed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    zoo.write_model(folder, model, feeds(folder.name, zoo.reference_session(model)))

@@ -7,12 +7,13 @@
 
 import argparse
 import json
+import math
 import re
-import shlex
 import subprocess
 import tempfile
 import threading
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
@@ -22,6 +23,8 @@ from bench import driver, zoo
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRATCH = Path(tempfile.gettempdir(), "steppe-bench")
+TIMES = "device", "host", "new", "again"  # The keys of an entry that hold milliseconds.
+RECORDED_OPTIONS = {"ort_settings", "milliseconds", "calls", "rounds", "warm"}  # Those that change a figure.
 
 Entry = dict[str, Any]  # One engine's figures on one case. "error" says why there are none.
 Row = dict[str, Entry]  # By engine.
@@ -49,6 +52,8 @@ class Results:
                 for entry in row.values():
                     if not {"card", "commit", "versions"} <= results.runs.get(entry.get("run", ""), {}).keys():
                         raise ValueError(f"{label!r} names no run with a card, a commit and versions")
+                    if not all(0 < entry[key] < math.inf for key in TIMES if key in entry):
+                        raise ValueError(f"{label!r} has a time that is not a positive number")
         except (AttributeError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is not a results file: {error}") from None
         return results
@@ -102,7 +107,7 @@ def processor() -> str:
 class Recorder:
     """Adds one run's entries to its suite's file, and rewrites the file after each."""
 
-    def __init__(self, suite: str, device: str, options: argparse.Namespace, command: list[str]) -> None:
+    def __init__(self, suite: str, device: str, options: argparse.Namespace) -> None:
         self.folder: Path = options.out
         self.results = Results.read_or_start(self.folder, suite)
         self.name = uuid.uuid4().hex[:8]
@@ -113,7 +118,7 @@ class Recorder:
             "commit": options.commit or checkout_commit(),
             "date": date.today().isoformat(),
             "versions": {"cuda": driver.cuda_version()} if device == "cuda" else {},
-            "command": shlex.join(["python", "-m", "bench", *command]),
+            "options": {key: value for key, value in vars(options).items() if key in RECORDED_OPTIONS},
         }
 
     def add_row(self, label: str, row: Row) -> None:
@@ -125,3 +130,19 @@ class Recorder:
                     self.results.runs[self.name]["versions"][engine] = version
                 self.results.add(label, engine, entry | {"run": self.name})
             self.results.write(self.folder)
+
+    def add_measure(self, label: str, figures: Mapping[str, object]) -> None:
+        """Prints and records figures of Steppe alone, whose keys are a table's headings."""
+        shown = (f"{key}: {x:.4g}" if isinstance(x, float) else f"{key}: {x}" for key, x in figures.items())
+        print(f"{label}:  {';  '.join(shown)}", flush=True)
+        self.add_row(label, {"steppe": dict(figures)})
+
+
+def start(
+    parser: argparse.ArgumentParser, suite: str, device: str, options: argparse.Namespace, usual_device: str = "cuda"
+) -> Recorder:
+    """A recorder, or else the end of the command. A run on an unusual device gets a file of its own."""
+    try:
+        return Recorder(suite if device == usual_device else f"{suite}_{device}", device, options)
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot start a run on {device}: {error}")

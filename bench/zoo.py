@@ -27,6 +27,21 @@ def cases(folder: Path) -> list[Path]:
     return sorted(path.parent for path in folder.glob("*/input_0.pb"))
 
 
+def chosen_cases(root: Path, targets: list[str]) -> list[Path]:
+    """The cases that targets of the form NAME or NAME/CASE stand for. With no target, every case under `root`."""
+    chosen = []
+    for target in targets or models(root):
+        name, _, case = target.partition("/")
+        if not (known := cases(root / name)):
+            raise ValueError(f"{root / name} has no cases")
+        if case and root / target not in known:
+            raise ValueError(f"{name} has no case {case}, only {', '.join(path.name for path in known)}")
+        chosen += [root / target] if case else known
+    if not chosen:
+        raise ValueError(f"there are no models under {root}")
+    return list(dict.fromkeys(chosen))
+
+
 def read_tensors(case: Path, stem: str) -> Feed:
     """The input_N.pb or output_N.pb files of one case, by tensor name and in order."""
     count = len(list(case.glob(f"{stem}_*.pb")))
@@ -50,7 +65,7 @@ def write_tensors(case: Path, stem: str, tensors: Feed) -> None:
 
 def reference_session(model: Path | bytes, threads: int = 4, optimize: bool = True) -> "onnxruntime.InferenceSession":
     """ONNX Runtime's CPU provider, whose answers are the expected ones. Its threads leave idle cores to others."""
-    import onnxruntime  # Late: this build must stay out of a process that loads the CUDA provider's.
+    import onnxruntime  # Late, since a suite that runs Steppe alone does not need it.
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
@@ -64,3 +79,12 @@ def reference_session(model: Path | bytes, threads: int = 4, optimize: bool = Tr
 def write_expected(case: Path, reference: "onnxruntime.InferenceSession") -> None:
     names = [output.name for output in reference.get_outputs()]
     write_tensors(case, "output", dict(zip(names, reference.run(names, inputs(case)), strict=True)))
+
+
+def write_model(folder: Path, model: bytes, feeds: dict[str, Feed], optimize: bool = True) -> None:
+    """Writes a model and a case for each feed, with the reference's answers."""
+    reference = reference_session(model, optimize=optimize)
+    for case, feed in feeds.items():
+        write_tensors(folder / case, "input", feed)
+        write_expected(folder / case, reference)
+    (folder / "model.onnx").write_bytes(model)

@@ -1,4 +1,4 @@
-"""Other architectures as their exporters wrote them. `python -m bench.architectures` has the rest."""
+"""Other architectures as their exporters wrote them. `python -m bench architectures` has the rest."""
 
 import numpy as np
 import pytest

@@ -7,7 +7,7 @@ from collections import defaultdict
 import onnx
 import pytest
 
-from bench.node_tests import PLAIN_TYPES, arrays
+from bench.checks.node_tests import PLAIN_TYPES, arrays
 from operator_cases import OPERATORS_PAGE, documented_operators, is_emulated, sample
 from steppe import errors
 from support import ROOT, assert_close, open_session

@@ -175,11 +175,7 @@ def main(name: str, arguments: list[str]) -> int:
     add("--verbose", action="store_true", help="print the seeds that are fine too")
     record.add_options(parser)
     options = parser.parse_intermixed_args(arguments)
-    suite = name + "_check" * options.check + "_toy" * (options.device == "cpu")
-    try:
-        recorder = record.Recorder(suite, options.device, options, [name, *arguments])
-    except (OSError, ValueError) as error:
-        parser.error(str(error))
+    recorder = record.start(parser, f"{name}_check" if options.check else name, options.device, options)
 
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:

@@ -14,9 +14,10 @@ from pathlib import Path
 from unittest import mock
 
 from bench import agree, models, record, zoo
-from bench.harness import PERIOD, PRECISIONS, command_line, positive
+from bench.harness import PRECISIONS, command_line, positive
 from bench.race.engine import Job
 from bench.race.heats import ENGINES, run_heat
+from bench.race.series import SERIES
 from bench.race.suites import SUITES, Suite
 from bench.record import Entry, Row
 
@@ -29,7 +30,7 @@ def parser_for(name: str) -> argparse.ArgumentParser:
     add = parser.add_argument
     add("targets", nargs="*", metavar="NAME[/CASE]", default=suite.targets, help="by default, the whole suite")
     if suite.models:
-        add("--models", type=Path, default=record.SCRATCH / suite.models, help="the models' folder: %(default)s")
+        models.add_option(parser, suite.models)
     else:
         add("--models", type=Path, required=True, help="the models' folder")
     add("--engines", nargs="+", default=suite.engines, choices=ENGINES, help="default: %(default)s")
@@ -38,24 +39,26 @@ def parser_for(name: str) -> argparse.ArgumentParser:
     add("--copies", action="store_true", help="also time NumPy to NumPy")
     add("--ort-settings", nargs="+", default=ORT_SETTINGS, choices=ORT_SETTINGS, help="ONNX Runtime gets the best one")
     add("--together", type=positive, default=suite.together, help="processes that load at once: %(default)s")
-    add("--milliseconds", type=positive, default=PERIOD, help="how long to time each figure for: %(default)s")
+    add(
+        "--milliseconds",
+        type=positive,
+        default=suite.milliseconds,
+        help="how long to time each figure for: %(default)s",
+    )
     add("--timeout", type=positive, default=280, help="seconds to load a model, or to time a case: %(default)s")
     add("--traces", type=Path, metavar="FOLDER", help="write Steppe's table of launches for each model here")
     record.add_options(parser)
     return parser
 
 
-def chosen_cases(root: Path, targets: list[str]) -> dict[str, list[str]]:
-    """By model. The detectors' blank picture runs only when it is named."""
+def cases_by_model(suite: Suite, root: Path, targets: list[str]) -> dict[str, list[str]]:
+    """The detectors' blank picture runs only when it is named."""
+    if suite.series:
+        return {target: ["series"] for target in targets}
     chosen: dict[str, list[str]] = {}
-    for target in targets:
-        name, _, case = target.partition("/")
-        known = [path.name for path in zoo.cases(root / name)]
-        if not known:
-            raise ValueError(f"{root / name} has no cases")
-        if case and case not in known:
-            raise ValueError(f"{name} has no case {case}, only {', '.join(known)}")
-        chosen.setdefault(name, []).extend([case] if case else [case for case in known if case != "blank"])
+    for case in zoo.chosen_cases(root, targets) if targets else []:
+        if case.name != "blank" or f"{case.parent.name}/blank" in targets:
+            chosen.setdefault(case.parent.name, []).append(case.name)
     return chosen
 
 
@@ -69,12 +72,13 @@ def jobs_for(suite: Suite, chosen: dict[str, list[str]], options: argparse.Names
             precision,
             options.device,
             copies=options.copies,
+            series=suite.series,
             period=options.milliseconds,
             ort_settings=tuple(options.ort_settings),
             traces=options.traces,
         )
         if engine == "torch":
-            if model_set and name in model_set.in_torch and precision != "fp32" and options.device == "cuda":
+            if model_set and name in model_set.in_torch and precision != "fp32" and not suite.series:
                 yield from (replace(job, cases=(case,), for_torch=model_set.for_torch) for case in cases)
         # A detector's converted file does not load, and a half cannot hold the threshold of `branch`.
         elif not (engine == "ort" and precision == "fp16" and name.endswith((*agree.DETECTORS, "branch"))):
@@ -116,23 +120,28 @@ def race(jobs: list[Job], options: argparse.Namespace, recorder: record.Recorder
 def main(name: str, arguments: list[str]) -> int:
     suite, parser = SUITES[name], parser_for(name)
     options = parser.parse_intermixed_args(arguments)
-    known = models.SETS[suite.models].names if suite.models else zoo.models(options.models)
-    targets = list(options.targets or known)
-    names = list(dict.fromkeys(target.partition("/")[0] for target in targets))
-    if not known:
+    model_set = models.SETS.get(suite.models)
+    targets = list(options.targets or (model_set.names() if model_set else zoo.models(options.models)))
+    if not targets:
         parser.error(f"there are no models under {options.models}")
-    if unknown := [name for name in names if name not in known]:
-        parser.error(f"there is no model {', '.join(unknown)}. The models are {', '.join(known)}")
+    if suite.series and not set(targets) <= SERIES.keys():
+        parser.error(f"only {' and '.join(SERIES)} have a series")
+    if options.device == "cpu":
+        options.engines = [engine for engine in options.engines if engine != "torch"]
+    recorder = record.start(parser, name, options.device, options, suite.device)
     try:
-        recorder = record.Recorder(name, options.device, options, [name, *arguments])
         if options.traces:
             options.traces.mkdir(parents=True, exist_ok=True)
-        unwritten = models.write_missing(models.SETS[suite.models], options.models, names) if suite.models else []
-        chosen = chosen_cases(options.models, [one for one in targets if one.partition("/")[0] not in unwritten])
+        names = dict.fromkeys(target.partition("/")[0] for target in targets)
+        unwritten = models.write_missing(model_set, options.models, names) if model_set else []
+        written = [target for target in targets if target.partition("/")[0] not in unwritten]
+        jobs = list(jobs_for(suite, cases_by_model(suite, options.models, written), options))
     except (OSError, ValueError) as error:
         parser.error(str(error))
+    if not jobs and not unwritten:
+        parser.error("none of the chosen engines runs these models in these precisions")
 
     with mock.patch.dict(os.environ, suite.environment):
-        failures = unwritten + race(list(jobs_for(suite, chosen, options)), options, recorder)
-    print(f"{len(failures)} failed or wrong{': ' * bool(failures)}{', '.join(failures)}")
+        failures = unwritten + race(jobs, options, recorder)
+    print(f"Failed or wrong: {', '.join(failures) or 'none'}")
     return int(bool(failures))

@@ -22,6 +22,7 @@ class Job:
     precision: str = "tf32"
     device: str = "cuda"
     copies: bool = False  # Also time NumPy to NumPy.
+    series: bool = False  # Time a series of input shapes, as the one case.
     period: float = PERIOD
     ort_settings: tuple[str, ...] = ("nchw", "nhwc")
     for_torch: str = ""  # As in `models.ModelSet`.

@@ -14,6 +14,7 @@ ENGINES = {
     "steppe": "bench.race.steppe_engine:Steppe",
     "torch": "bench.race.torch_engine:Torch",
 }
+SERIES = "bench.race.series:Series"
 
 
 def judged(job: Job, entry: Entry) -> Entry:
@@ -31,7 +32,7 @@ def run_heat(jobs: list[Job], seconds: float) -> Iterator[tuple[Job, str, Entry]
     with ThreadPoolExecutor(len(jobs)) as threads, ExitStack() as stack:
         workers = [stack.enter_context(Worker()) for _ in jobs]
         loads = [
-            threads.submit(worker.create, seconds, ENGINES[job.engine], job)
+            threads.submit(worker.create, seconds, SERIES if job.series else ENGINES[job.engine], job)
             for worker, job in zip(workers, jobs, strict=True)
         ]
         errors = [load.exception() for load in loads]

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from bench.harness import PERIOD
+
+BOTH = "tf32", "fp16"
+
 
 @dataclass(frozen=True)
 class Suite:
@@ -11,6 +15,7 @@ class Suite:
     precisions: tuple[str, ...] = ("tf32",)
     targets: tuple[str, ...] = ()  # By default, every model.
     together: int = 24
+    milliseconds: float = PERIOD
     device: str = "cuda"
     series: bool = False  # Times a series of input shapes in place of the cases.
     environment: dict[str, str] = field(default_factory=dict)
@@ -18,7 +23,27 @@ class Suite:
 
 SUITES = {
     "heavy": Suite("Twelve float16 models at production sizes", "heavy", ("ort", "steppe", "torch"), together=16),
-    "heavy_toy": Suite("The heavy models at toy sizes, to try their export with no GPU", "heavy_toy", device="cpu"),
     "slow": Suite("Patterns on which some engine is slow", "slow"),
+    "workloads": Suite("ResNets, U-Nets, OCR, BERT and detectors", "workloads", ("ort", "steppe", "torch"), BOTH),
+    "series": Suite(
+        "A new input shape at each call", "workloads", precisions=BOTH, targets=("ocr_rec", "faster_rcnn"), series=True
+    ),
+    "architectures": Suite("Twenty-six architectures from four exporters", "architectures"),
+    "public": Suite("Other people's exported files, which are downloaded", "public"),
+    "portable": Suite(
+        "The workloads on the kernels of chips other than Hopper",
+        "workloads",
+        precisions=(*BOTH, "fp32"),
+        environment={"STEPPE_NO_HOPPER_KERNELS": "1"},
+    ),
+    "cpu": Suite(
+        "The CPU back end beside ONNX Runtime's CPU provider",
+        "workloads",
+        precisions=("fp32",),
+        targets=("resnet50/b1",),
+        device="cpu",
+        milliseconds=1000,
+    ),
+    "heavy_toy": Suite("The heavy models at toy sizes, to try their export with no GPU", "heavy_toy", device="cpu"),
     "race": Suite("Any folder of models in the model zoo's layout", ""),
 }

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from bench.slow import reported  # noqa: F401  (Importing registers the patterns.)
+from bench.slow import cliffs, reported  # noqa: F401  (Importing registers the patterns.)
 from bench.slow.pattern import PATTERNS
 
 NAMES = list(PATTERNS)

@@ -14,6 +14,8 @@ from bench import zoo
 
 f16, f32, i32, i64 = (partial(np.array, dtype=dtype) for dtype in (np.float16, np.float32, np.int32, np.int64))
 
+CASE = "test_data_set_0"
+
 
 @dataclass
 class Pattern:
@@ -30,11 +32,9 @@ class Pattern:
 
     def write(self, folder: Path) -> None:
         """Writes the model and its one case, with ONNX Runtime's CPU answers."""
-        model, case = self.model(folder.name), folder / "test_data_set_0"
-        names = [value.name for value in model.graph.input]
-        zoo.write_tensors(case, "input", dict(zip(names, self.inputs, strict=True)))
-        zoo.write_expected(case, zoo.reference_session(model.SerializeToString(), optimize=False))
-        onnx.save(model, folder / "model.onnx")
+        model = self.model(folder.name)
+        feed = dict(zip((value.name for value in model.graph.input), self.inputs, strict=True))
+        zoo.write_model(folder, model.SerializeToString(), {CASE: feed}, optimize=False)
 
 
 PATTERNS: dict[str, Callable[[], Pattern]] = {}

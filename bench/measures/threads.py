@@ -1,7 +1,5 @@
 """Checks what many threads get from one session on a GPU.
 
-    python -m bench.threads MODELS [--calls 10000] [--precisions tf32 fp16]
-
 First the calls a second on `resnet50` at batch 1, with NumPy in and out, where eight threads must reach twice one
 thread's. Two more rows tell why not: one leaves the tensors on the GPU, and in one no run leaves room for the others.
 Then eight threads call `ocr_rec` with mixed shapes. Every answer must have the bits that one thread got, and memory
@@ -9,7 +7,6 @@ must stay flat after a warm-up. Nothing else should use the GPU meanwhile.
 """
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -21,10 +18,10 @@ from unittest import mock
 import numpy as np
 
 import steppe
-from bench import zoo
+from bench import models, record, zoo
 from bench.driver import Driver
 from bench.harness import PRECISIONS, Call, command_line, open_session
-from bench.soak import resident_bytes
+from bench.measures.soak import resident_bytes
 from bench.workloads.shapes import FAMILIES
 
 THREADS = 8
@@ -65,22 +62,23 @@ def calls_a_second(calls: list[Call]) -> float:
         return float(np.median([sum(pool.map(repeat, calls)) for _ in range(4)][1:]))
 
 
-def gain_of_threads(label: str, session: Any, feed: zoo.Feed, prepare: Callable[[Any, zoo.Feed], Call]) -> float:
-    rates = [calls_a_second([prepare(session, feed) for _ in range(count)]) for count in COUNTS]
-    print(f"| {label} | {' | '.join(f'{rate:.0f}' for rate in rates)} | {rates[-1] / rates[0]:.2f}x |", flush=True)
-    return rates[-1] / rates[0]
+def check_throughput(folder: Path, precision: str, recorder: record.Recorder) -> bool:
+    def gain_of_threads(way: str, session: Any, prepare: Callable[[Any, zoo.Feed], Call]) -> float:
+        rates = [calls_a_second([prepare(session, feed) for _ in range(count)]) for count in COUNTS]
+        figures = {f"Calls/s from {count}": rate for count, rate in zip(COUNTS, rates, strict=True)}
+        recorder.add_measure(f"{folder.name} {precision}, {way}", figures | {"Gain": rates[-1] / rates[0]})
+        return rates[-1] / rates[0]
 
-
-def check_throughput(folder: Path, precision: str) -> bool:
     feed, session = zoo.inputs(folder / "b1"), open_session(folder, "cuda", precision)
-    gain = gain_of_threads(f"{precision}, NumPy in and out", session, feed, with_numpy)
-    gain_of_threads(f"{precision}, tensors on the GPU", session, feed, on_the_gpu)
+    gain = gain_of_threads("NumPy in and out", session, with_numpy)
+    gain_of_threads("tensors on the GPU", session, on_the_gpu)
     with mock.patch.dict(os.environ, STEPPE_SHARED_GPU="0"):
-        gain_of_threads(f"{precision}, NumPy, no room left", open_session(folder, "cuda", precision), feed, with_numpy)
+        gain_of_threads("NumPy, STEPPE_SHARED_GPU=0", open_session(folder, "cuda", precision), with_numpy)
     return gain >= LEAST_GAIN
 
 
-def check_mixed_shapes(folder: Path, precision: str, calls: int, gauges: dict[str, Callable[[], int]]) -> bool:
+def check_mixed_shapes(folder: Path, precision: str, calls: int, recorder: record.Recorder) -> bool:
+    gauges: dict[str, Callable[[], int]] = {"Host": resident_bytes, "GPU": Driver().used_bytes}
     family, session = FAMILIES[folder.name], open_session(folder, "cuda", precision)
     feeds = [family.feed(*shape) for shape in family.draw(SHAPES, seed=0)]
     expected = [[output.copy() for output in session.run(None, feed)] for feed in feeds]
@@ -108,33 +106,23 @@ def check_mixed_shapes(folder: Path, precision: str, calls: int, gauges: dict[st
         for stage in range(1 + STAGES):
             wrong += sum(pool.map(mismatches, range(stage * THREADS, (stage + 1) * THREADS)))
             readings.append({name: gauge() for name, gauge in gauges.items()})
-    print(f"{folder.name} {precision}: {wrong} answers differ in {calls} calls and the warm-up; {session.stats()}")
-    growths = {name: readings[-1][name] / readings[0][name] for name in gauges}
-    for name, growth in growths.items():
-        series = ", ".join(f"{reading[name] / 2**20:.0f}" for reading in readings)
-        print(f"  {name} MiB after each stage: {series}: {growth:.3f}x{' TOO MUCH' * (growth > ALLOWED_GROWTH)}")
+    growths = {f"{name} memory, last over first": readings[-1][name] / readings[0][name] for name in gauges}
+    recorder.add_measure(f"{folder.name} {precision}, mixed shapes", {"Calls": calls, "Wrong answers": wrong} | growths)
     return wrong == 0 and max(growths.values()) <= ALLOWED_GROWTH
 
 
-def main() -> int:
-    parser = command_line(__doc__)
-    parser.add_argument("models", type=Path)
+def main(suite: str, arguments: list[str]) -> int:
+    parser = command_line(__doc__, suite)
     parser.add_argument("--calls", type=int, default=10_000)
     parser.add_argument("--precisions", nargs="+", default=["tf32"], choices=PRECISIONS)
-    args = parser.parse_args()
-    if missing := {"resnet50", "ocr_rec"} - set(zoo.models(args.models)):
-        parser.error(f"{args.models} lacks {' and '.join(sorted(missing))}; bench.inflate writes them")
+    models.add_option(parser)
+    record.add_options(parser)
+    args = parser.parse_args(arguments)
     if args.calls < STAGES * THREADS:
         parser.error(f"--calls must be at least {STAGES * THREADS}")
+    recorder = record.start(parser, suite, "cuda", args)
+    models.need_workloads(parser, args.models, ["resnet50", "ocr_rec"])
 
-    print(
-        f"| Calls a second, with threads: | {' | '.join(map(str, COUNTS))} | Gain |\n|---|{'--:|' * (len(COUNTS) + 1)}"
-    )
-    right = [check_throughput(args.models / "resnet50", precision) for precision in args.precisions]
-    gauges: dict[str, Callable[[], int]] = {"host": resident_bytes, "GPU": Driver().used_bytes}
-    right.append(check_mixed_shapes(args.models / "ocr_rec", args.precisions[0], args.calls, gauges))
+    right = [check_throughput(args.models / "resnet50", precision, recorder) for precision in args.precisions]
+    right.append(check_mixed_shapes(args.models / "ocr_rec", args.precisions[0], args.calls, recorder))
     return int(not all(right))
-
-
-if __name__ == "__main__":
-    sys.exit(main())

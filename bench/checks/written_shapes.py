@@ -1,13 +1,10 @@
 """Checks `steppe shapes` on the model folders under MODELS.
 
-    python -m bench.written_shapes MODELS [NAME[/CASE]...]
-
 Each result must give every tensor a shape and pass ONNX's full checker. On each case, ONNX Runtime must give the same
 answers from it as from the original, and the main graph's tensors must have the shapes written, with one extent for
 each name.
 """
 
-import sys
 import tempfile
 from pathlib import Path
 
@@ -61,11 +58,11 @@ def problems_of(source: Path, cases: list[Path], output: Path) -> list[str]:
     return problems
 
 
-def main() -> int:
-    parser = command_line(__doc__)
+def main(suite: str, arguments: list[str]) -> int:
+    parser = command_line(__doc__, suite)
     parser.add_argument("models", type=Path)
     parser.add_argument("names", nargs="*")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args(arguments)
     failed = False
     for name in options.names or zoo.models(options.models):
         model, _, only = name.partition("/")
@@ -75,7 +72,3 @@ def main() -> int:
         print(f"{name}: {len(problems)} problems", *problems[:5], sep="\n  ", flush=True)
         failed = failed or bool(problems)
     return int(failed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,13 +1,10 @@
 """Runs the workloads through Steppe's plugin in the installed ONNX Runtime, and checks the answers.
 
-    python -m bench.ort_plugin [NAME...] [--device cuda] [--precision fp32 fp16] [--small] [--time]
-
-Steppe must take every node. The answers are held to the accuracy table of README.md, against ONNX Runtime's CPU
+Steppe must take every node. The answers are held to the accuracy table of bench/README.md, against ONNX Runtime's CPU
 provider. --time adds the milliseconds of a call through the plugin, and of one to Steppe itself.
 """
 
 import argparse
-import sys
 from functools import partial
 
 import onnxruntime
@@ -50,14 +47,14 @@ def check(name: str, args: argparse.Namespace) -> bool:
     return passed
 
 
-def main() -> int:
-    parser = command_line(__doc__)
+def main(suite: str, arguments: list[str]) -> int:
+    parser = command_line(__doc__, suite)
     parser.add_argument("names", nargs="*", metavar="name", help=f"default: all of {', '.join(recipes.CASES)}")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--precision", nargs="+", default=["fp32"], choices=PRECISIONS)
     parser.add_argument("--small", action="store_true", help="only each workload's smallest case")
     parser.add_argument("--time", action="store_true")
-    args = parser.parse_intermixed_args()
+    args = parser.parse_intermixed_args(arguments)
     if unknown := [name for name in args.names if name not in recipes.CASES]:
         parser.error(f"unknown workload: {', '.join(unknown)}")
     outcomes = []
@@ -69,7 +66,3 @@ def main() -> int:
             outcomes.append(False)
     print(f"ONNX Runtime {onnxruntime.__version__}: {outcomes.count(True)} passed, {outcomes.count(False)} failed")
     return int(not all(outcomes))
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,12 +1,10 @@
-"""Counts ONNX's node tests that pass through `steppe.backend`: python -m bench.node_tests [--device CUDA].
+"""Counts ONNX's node tests that pass through `steppe.backend`.
 
 It takes the cases whose inputs and outputs are plain numeric tensors, random operators aside, and compares as ONNX's
 own runner does, at each case's own tolerance. It fails if under 98% pass.
 """
 
-import argparse
 import re
-import sys
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +17,7 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
 from onnx.backend.test.runner import Runner
 
+from bench.harness import command_line
 from steppe import backend, errors
 
 TARGET = 0.98
@@ -69,28 +68,24 @@ def judge(case: TestCase, device: str) -> tuple[str, str]:
     return "passed", ""
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(suite: str, arguments: list[str]) -> int:
+    parser = command_line(__doc__, suite)
     parser.add_argument("--device", default="CPU", help="CPU, CUDA or CUDA:N")
     parser.add_argument("--match", default="", help="a regular expression that the cases' names must hold")
     parser.add_argument("--jobs", type=int, default=1, help="cases at a time; more hide a GPU's compilations")
-    arguments = parser.parse_args()
+    options = parser.parse_intermixed_args(arguments)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cases = [case for case in collect_testcases(None) if is_counted(case) and re.search(arguments.match, case.name)]
+        cases = [case for case in collect_testcases(None) if is_counted(case) and re.search(options.match, case.name)]
     if not cases:
-        parser.error(f"no case matches {arguments.match!r}")
+        parser.error(f"no case matches {options.match!r}")
     counts: Counter[str] = Counter()
-    with ThreadPoolExecutor(arguments.jobs) as pool:
-        for case, (verdict, reason) in zip(cases, pool.map(lambda c: judge(c, arguments.device), cases), strict=True):
+    with ThreadPoolExecutor(options.jobs) as pool:
+        for case, (verdict, reason) in zip(cases, pool.map(lambda c: judge(c, options.device), cases), strict=True):
             counts[verdict] += 1
             if reason:
                 print(f"{verdict} {case.name}: {' '.join(reason.split())[:240]}", flush=True)
     share = counts["passed"] / len(cases)
     tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
-    print(f"onnx {onnx.__version__} on {arguments.device}: {share:.2%} of {len(cases)} cases ({tally})")
+    print(f"onnx {onnx.__version__} on {options.device}: {share:.2%} of {len(cases)} cases ({tally})")
     return 0 if share >= TARGET else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

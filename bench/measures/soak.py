@@ -1,7 +1,5 @@
 """Checks that many changing shapes neither grow memory nor change a bit of any answer.
 
-    python -m bench.soak MODELS [NAME...] [--calls 2000] [--precisions tf32]
-
 Three fresh processes. The first fills the kernel cache, so that the compiler's memory stays out of the
 others, and runs a few shapes at first sight and on replay. The second runs the largest shape alone, and
 the third makes the calls with random shapes; their peaks may differ by 1.25x. Then both run the first
@@ -10,17 +8,15 @@ one's shapes, and every answer must have the same bits. Nothing else should use 
 
 import hashlib
 import resource
-import sys
 import time
 from collections.abc import Callable
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from bench import zoo
-from bench.agree import Figures
+from bench import models, record
 from bench.driver import Driver
-from bench.harness import PRECISIONS, command_line, in_fresh_process, open_session
+from bench.harness import PRECISIONS, command_line, in_fresh_process, open_session, positive
 from bench.workloads.shapes import FAMILIES, Shape
 
 ALLOWED_GROWTH = 1.25
@@ -51,7 +47,7 @@ def first_sight_and_replay(folder: Path, device: str, precision: str) -> Digests
     return digests(open_session(folder, device, precision), folder.name, 1 + REPLAYS)
 
 
-def soak(folder: Path, device: str, precision: str, shapes: list[Shape]) -> tuple[Figures, Digests]:
+def soak(folder: Path, device: str, precision: str, shapes: list[Shape]) -> tuple[dict[str, float], Digests]:
     """The peak bytes in use between calls on `shapes`, and then the probes' answers."""
     gauges: dict[str, Callable[[], int]] = {"host": resident_bytes}
     if device == "cuda":
@@ -67,37 +63,35 @@ def soak(folder: Path, device: str, precision: str, shapes: list[Shape]) -> tupl
     return peaks, digests(session, folder.name, 1)
 
 
-def check(folder: Path, device: str, precision: str, calls: int) -> bool:
+def check(folder: Path, device: str, precision: str, calls: int, recorder: record.Recorder) -> bool:
     label, family, job = f"{folder.name} {precision}", FAMILIES[folder.name], (folder, device, precision)
     answers = in_fresh_process(first_sight_and_replay, *job)
     alone, answers_alone = in_fresh_process(soak, *job, [family.largest] * 2 * REPLAYS)
     mixed, answers_mixed = in_fresh_process(soak, *job, family.draw(calls, seed=0))
     growths = {key: mixed[key] / alone[key] for key in alone}
     for key, growth in growths.items():
-        sizes = f"{alone[key] / 2**20:.0f} MiB for {family.largest} alone, {mixed[key] / 2**20:.0f} over {calls} calls"
-        print(f"{label} {key}: {sizes}: {growth:.2f}x{' TOO MUCH' * (growth > ALLOWED_GROWTH)}")
+        sizes = {"Largest shape alone, MiB": alone[key] / 2**20, f"{calls:,} random shapes, MiB": mixed[key] / 2**20}
+        recorder.add_measure(f"{label}, {key}", sizes | {"Ratio": growth})
     same = len(answers) == len(dict(answers)) and answers == answers_alone == answers_mixed
-    print(
-        f"{label} bits at first sight, on replay and in new processes: {'the same' if same else 'DIFFERENT'}",
-        flush=True,
+    recorder.add_measure(
+        label, {"Bits at first sight, on replay and in new processes": "same" if same else "DIFFERENT"}
     )
     return same and max(growths.values()) <= ALLOWED_GROWTH
 
 
-def main() -> int:
-    parser = command_line(__doc__)
-    parser.add_argument("models", type=Path)
+def main(suite: str, arguments: list[str]) -> int:
+    parser = command_line(__doc__, suite)
     parser.add_argument("names", nargs="*", default=list(FAMILIES))
     parser.add_argument("--device", default="cuda", choices=["cpu", "cuda"])
     parser.add_argument("--precisions", nargs="+", default=["tf32"], choices=PRECISIONS)
-    parser.add_argument("--calls", type=int, default=2000)
-    args = parser.parse_intermixed_args()
-    if unknown := set(args.names) - (set(FAMILIES) & set(zoo.models(args.models))):
-        parser.error(f"cannot run {', '.join(unknown)}: choose from {', '.join(FAMILIES)}, inflated in {args.models}")
+    parser.add_argument("--calls", type=positive, default=2000)
+    models.add_option(parser)
+    record.add_options(parser)
+    args = parser.parse_intermixed_args(arguments)
+    if unknown := set(args.names) - set(FAMILIES):
+        parser.error(f"cannot run {', '.join(unknown)}: choose from {', '.join(FAMILIES)}")
+    recorder = record.start(parser, suite, args.device, args)
+    models.need_workloads(parser, args.models, args.names)
     jobs = product(args.names, args.precisions)
-    right = [check(args.models / name, args.device, precision, args.calls) for name, precision in jobs]
+    right = [check(args.models / name, args.device, precision, args.calls, recorder) for name, precision in jobs]
     return int(not all(right))
-
-
-if __name__ == "__main__":
-    sys.exit(main())

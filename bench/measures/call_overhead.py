@@ -1,7 +1,5 @@
 """Measures what a call from Python adds to the time of the same call in C++. The target is under 30 microseconds.
 
-    python -m bench.call_overhead [--device cuda]
-
 The model is one Add of two small inputs, so that the GPU's own time hides nothing. `steppe bench` gives the C++ time.
 The two take turns, and each figure is the least of the rounds' medians. PyTorch and CuPy are timed if they are there.
 """
@@ -12,7 +10,6 @@ import json
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -22,7 +19,8 @@ import numpy as np
 import onnx.parser
 
 import steppe
-from bench.harness import Call, command_line, once, open_session
+from bench import record
+from bench.harness import Call, command_line, once, open_session, positive
 
 TARGET_MICROSECONDS = 30
 MODEL = """<ir_version: 10, opset_import: ["" : 21]>
@@ -64,12 +62,16 @@ def native_medians(program: str, folder: Path, device: str) -> dict[str, float]:
     return {way: report[way]["median_ms"] * 1e3 for way in ("with_copies", "without_copies")}
 
 
-def main() -> int:
-    parser = command_line(__doc__)
-    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+def main(suite: str, arguments: list[str]) -> int:
+    parser = command_line(__doc__, suite)
+    parser.add_argument("--device", default="cuda", choices=["cpu", "cuda"])
     parser.add_argument("--program", default=os.environ.get("STEPPE_PROGRAM", "build/bin/steppe"))
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
+    parser.add_argument("--rounds", type=positive, default=3)
+    record.add_options(parser)
+    args = parser.parse_args(arguments)
+    if not Path(args.program).is_file():
+        parser.error(f"there is no program {args.program}")
+    recorder = record.start(parser, suite, args.device, args)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         onnx.save(onnx.parser.parse_model(MODEL), folder / "model.onnx")
@@ -78,14 +80,9 @@ def main() -> int:
         for _ in range(args.rounds):
             native.append(native_medians(args.program, folder, args.device))
             python.append({way: statistics.median(once(call) for _ in range(5000)) for way, (_, call) in ways.items()})
-    print(f"{'Microseconds on ' + args.device:28}{'C++':>8}{'Python':>8}{'Added':>8}")
     worst = 0.0
     for way, (counterpart, _) in ways.items():
         theirs, ours = min(one[counterpart] for one in native), min(one[way] for one in python) * 1e3
-        print(f"{way:28}{theirs:8.1f}{ours:8.1f}{ours - theirs:8.1f}")
+        recorder.add_measure(way, {"C++, µs": theirs, "Python, µs": ours, "Added, µs": ours - theirs})
         worst = max(worst, ours - theirs)
     return int(worst >= TARGET_MICROSECONDS)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

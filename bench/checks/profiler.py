@@ -1,7 +1,5 @@
 """Checks the profiler on the model folders under MODELS.
 
-    python -m bench.profiler MODELS [NAME[/CASE]...] [--device cuda] [--precision tf32]
-
 For each case, in median microseconds: a call with the profiler off, what the profiler adds to it, and how a profiled
 call divides into kernels, copies, waits, the host and the remainder that nothing explains. The exit status is 1 if the
 overhead or the remainder passes 5% of the unprofiled time, or 20 microseconds if that is more.
@@ -9,7 +7,6 @@ overhead or the remainder passes 5% of the unprofiled time, or 20 microseconds i
 
 import json
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
@@ -37,29 +34,26 @@ def figures(profile: steppe.Profile) -> dict[str, float]:
     return medians | {"unprofiled": unprofiled, "overhead": medians["wall"] - unprofiled, "allowed": allowed}
 
 
-def main() -> int:
-    parser = command_line(__doc__)
+def main(suite: str, arguments: list[str]) -> int:
+    parser = command_line(__doc__, suite)
     parser.add_argument("models", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--precision", choices=PRECISIONS, default="tf32")
     parser.add_argument("--runs", type=int)
     parser.add_argument("--without-copies", action="store_true")
-    options = vars(parser.parse_args())
-    root, names = options.pop("models"), options.pop("names")
+    options = vars(parser.parse_intermixed_args(arguments))
+    try:
+        cases = zoo.chosen_cases(options.pop("models"), options.pop("names"))
+    except ValueError as error:
+        parser.error(str(error))
 
     print(f"{'case':30}", *(f"{column:>10}" for column in COLUMNS))
     misses = 0
-    for name in names or zoo.models(root):
-        model, _, only = name.partition("/")
-        for case in [root / name] if only else zoo.cases(root / model):
-            row = figures(steppe.profile(root / model / "model.onnx", zoo.inputs(case), **options))
-            missed = max(row["overhead"], row["remainder"]) > row["allowed"]
-            misses += missed
-            cells = (f"{row[column]:10.1f}" for column in COLUMNS)
-            print(f"{model + '/' + case.name:30}", *cells, "MISSED" if missed else "", flush=True)
+    for case in cases:
+        row = figures(steppe.profile(case.parent / "model.onnx", zoo.inputs(case), **options))
+        missed = max(row["overhead"], row["remainder"]) > row["allowed"]
+        misses += missed
+        cells = (f"{row[column]:10.1f}" for column in COLUMNS)
+        print(f"{case.parent.name + '/' + case.name:30}", *cells, "MISSED" if missed else "", flush=True)
     return int(misses > 0)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,17 +1,14 @@
 """Holds Steppe to the accuracy table on random input shapes, against ONNX Runtime's CPU provider.
 
-    python -m bench.random_shapes MODELS [NAME...] [--count 100] [--engines cpu tf32 fp16 fp32]
-
 An engine is the CPU back end, or the GPU in a precision. Each reference answer is computed once, a
 shape to a core, and serves every engine.
 """
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Lock
 
-from bench import agree, zoo
+from bench import agree, models, zoo
 from bench.harness import PRECISIONS, command_line, open_session
 from bench.workloads.shapes import FAMILIES, Shape
 
@@ -38,16 +35,17 @@ def distances(folder: Path, engines: list[str], shapes: list[Shape]) -> dict[str
     return {engine: [row[index] for row in rows] for index, engine in enumerate(engines)}
 
 
-def main() -> int:
-    parser = command_line(__doc__)
-    parser.add_argument("models", type=Path)
+def main(suite: str, arguments: list[str]) -> int:
+    parser = command_line(__doc__, suite)
+    models.add_option(parser)
     parser.add_argument("names", nargs="*", default=list(FAMILIES))
     parser.add_argument("--engines", nargs="+", default=PRECISIONS, choices=["cpu", *PRECISIONS])
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_intermixed_args()
-    if unknown := set(args.names) - (set(FAMILIES) & set(zoo.models(args.models))):
-        parser.error(f"cannot run {', '.join(unknown)}: choose from {', '.join(FAMILIES)}, inflated in {args.models}")
+    args = parser.parse_intermixed_args(arguments)
+    if unknown := set(args.names) - set(FAMILIES):
+        parser.error(f"cannot run {', '.join(unknown)}: choose from {', '.join(FAMILIES)}")
+    models.need_workloads(parser, args.models, args.names)
 
     failed = False
     for name in args.names:
@@ -62,7 +60,3 @@ def main() -> int:
             verdict = f"WRONG on {len(wrong)}, such as {wrong[:6]}" if wrong else "all right"
             print(f"{name} {engine}: worst {worst:.2g} at {where}, allowed {limit:.2g}: {verdict}", flush=True)
     return int(failed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

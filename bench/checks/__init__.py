@@ -1,0 +1,1 @@
+"""Suites that check answers and record no figures."""
