@@ -15,6 +15,9 @@ set_source_files_properties(host_gpu/host_compiler.cpp PROPERTIES COMPILE_DEFINI
 add_executable(list_operators list_operators.cpp)
 target_link_libraries(list_operators PRIVATE steppe_engine)
 
+add_executable(index_ranges index_ranges.cpp)
+target_link_libraries(index_ranges PRIVATE steppe_engine)
+
 # fuzz/run.py builds this with clang's libFuzzer. Here it is only kept compiling.
 add_library(fuzz_readers OBJECT fuzz/readers.cpp)
 target_include_directories(fuzz_readers PRIVATE ../include ../src)

@@ -19,6 +19,9 @@ def _has_real_gpu():
 # The kernel cache outlives a run of the tests, so the next one compiles little, and it is not the user's own.
 os.environ.setdefault("STEPPE_CACHE_DIR", str(BUILD / "test-kernel-cache"))
 
+# The CPU back end traps an index that wraps, as the emulated GPU always does.
+os.environ.setdefault("STEPPE_TRAP_WRAPS", "1")
+
 # Several workers share the cores, so a thread that spins while it waits takes time from another test.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -13,7 +13,6 @@ from onnx import helper
 
 from operator_cases import f32, i64, model_of, op
 
-MOST_ELEMENTS = 20_000
 MOST_RANK = 5
 LARGEST = 1000
 TYPES = [np.float32, np.float32, np.float16, np.float64, np.int32, np.int64]
@@ -54,22 +53,25 @@ def windows(x, taps, strides, dilations, pads, fill):
 
 
 class RandomGraph:
+    EXTENTS = (2, 3, 4, 7, 8, 17)
+    MOST_ELEMENTS = 20_000
+
     def __init__(self, seed, steps):
         self.random = r = random.Random(seed)
         self.numbers = np.random.default_rng(seed)
-        sizes = [{name: r.choice([2, 3, 4, 7, 8, 17]) for name in "ABC"} for _ in range(3)]
+        sizes = [{name: r.choice(self.EXTENTS) for name in "ABC"} for _ in range(3)]
         sizes[1][r.choice("ABC")] = 1
         sizes[2][r.choice("ABC")] = r.choice([0, 1])
         is_static = r.random() < 0.25
         self.sizes = [r.choice(sizes)] if is_static else sizes
         self.declared, self.values = {}, []
-        shape = [r.choice(["A", "B", "C", 1, 3, 4, 8]) for _ in range(r.choice([1, 2, 3, 3, 4, 4, 4]))]
+        shape = self.first_shape()
         for name in "xyz":
             self.declared[name] = (np.float32, [self.sizes[0].get(dim, dim) for dim in shape] if is_static else shape)
             self.values.append(Value(name, [self.whole([one.get(dim, dim) for dim in shape]) for one in self.sizes]))
             shape = [r.choice([dim, dim, dim, 1]) for dim in shape[r.randrange(2) :]]
         self.feeds = [{value.call: value.arrays[i] for value in self.values} for i in range(len(self.sizes))]
-        moves = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
+        moves = self.moves()
         while len(self.values) < 3 + steps:
             try:
                 self.values.append(r.choice(moves)(self.pick()))
@@ -77,6 +79,13 @@ class RandomGraph:
                 continue
         made = self.values[3:]
         self.outputs = [value for value in made[:-2] if r.random() < 0.2] + made[-2:]
+
+    def first_shape(self):
+        r = self.random
+        return [r.choice(["A", "B", "C", 1, 3, 4, 8]) for _ in range(r.choice([1, 2, 3, 3, 4, 4, 4]))]
+
+    def moves(self):
+        return [getattr(self, name) for name in dir(self) if name.startswith("add_")]
 
     def model(self):
         return model_of([value.call for value in self.outputs], self.declared, 21)[0]
@@ -97,7 +106,7 @@ class RandomGraph:
 
     def result(self, call, formula, *operands, is_exact=True):
         arrays = [np.asarray(formula(*one)) for one in zip(*(x.arrays for x in operands), strict=True)]
-        need(all(a.size <= MOST_ELEMENTS and a.ndim <= MOST_RANK and (np.abs(a) <= LARGEST).all() for a in arrays))
+        need(all(a.size <= self.MOST_ELEMENTS and a.ndim <= MOST_RANK and (np.abs(a) <= LARGEST).all() for a in arrays))
         return Value(call, arrays, is_exact and all(x.is_exact for x in operands))
 
     def partner(self, x):
@@ -265,3 +274,42 @@ class RandomGraph:
         window = self.window(x)
         call = op("MaxPool", x.call, **window)
         return self.result(call, lambda a: windows(a, *window.values(), -np.inf).max((4, 5)), x)
+
+
+class RandomViews(RandomGraph):
+    """One long chain of views over large extents. It fuses into few kernels, whose indices are divided many times."""
+
+    EXTENTS = (6, 24, 56, 100, 224, 300, 1000)
+    MOST_ELEMENTS = 1_500_000
+
+    def __init__(self, seed, steps):
+        super().__init__(seed, steps)
+        self.outputs = self.outputs[-1:]
+
+    def first_shape(self):
+        return self.random.sample(["A", "B", self.random.choice([1, 3, 4, 12])], 3)
+
+    def moves(self):
+        reshapes = [self.add_merge, self.add_split_axis, self.reshuffle, self.reshuffle, self.group_rows]
+        others = [self.add_slice, self.add_pad, self.add_concat, self.add_gather, self.add_bias, self.add_tile]
+        return [self.add_transpose] * 8 + reshapes * 2 + others
+
+    def pick(self):
+        return self.values[-1] if len(self.values) > 3 else self.values[0]
+
+    def reshuffle(self, x):
+        """The same elements in the same order, under the extents in another order."""
+        need(x.rank > 1)
+        order = self.random.sample(range(x.rank), x.rank)
+        call = op("Reshape", x.call, op("Gather", op("Shape", x.call), i64(order)), allowzero=1)
+        return self.result(call, lambda a: a.reshape([a.shape[axis] for axis in order]), x)
+
+    def group_rows(self, x):
+        """Less the greatest of each group, as a group norm takes away the mean."""
+        groups = self.random.choice([2, 3, 4])
+        need(x.rank and all(a.size for a in x.arrays))
+        rows = op("Reshape", x.call, i64([groups, -1]))
+        call = op("Reshape", op("Sub", rows, op("ReduceMax", rows, i64([1]))), op("Shape", x.call))
+        return self.result(
+            call, lambda a: (a.reshape(groups, -1) - a.reshape(groups, -1).max(1, keepdims=True)).reshape(a.shape), x
+        )

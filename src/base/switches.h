@@ -41,6 +41,8 @@ constexpr Switch kTrace{"STEPPE_TRACE"};
 constexpr Switch kSync{"STEPPE_SYNC"};
 /// Fills GPU memory with NaN bits before kernels use it, so that reading what was never written shows.
 constexpr Switch kPoison{"STEPPE_POISON"};
+/// Makes the CPU back end abort if an index wraps on its way to a division or a comparison. For tests.
+constexpr Switch kTrapWraps{"STEPPE_TRAP_WRAPS"};
 /// Launches kernels one by one even when a shape recurs.
 constexpr Switch kNoGraphs{"STEPPE_NO_GRAPHS"};
 /// Leaves every launch to the thread that runs the session.

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/fail.h"
+#include "base/switches.h"
 
 namespace steppe::cpu {
 namespace {
@@ -84,6 +85,7 @@ BlockProgram arrange(const Program& program, Signature signature) {
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(), [&](Register a, Register b) { return stages[a] < stages[b]; });
 
+  const bool traps = switches::kTrapWraps.is_on();
   BlockProgram arranged;
   std::vector<Register> renamed(program.size());
   for (const Register old : order) {
@@ -93,6 +95,7 @@ BlockProgram arrange(const Program& program, Signature signature) {
       continue;
     }
     BlockProgram::Step step = step_for(instruction, program, signature);
+    step.traps = traps && instruction.must_not_wrap;
     for (int i = 0; i < step.operand_count; ++i) step.operands.at(i) = renamed[instruction.operands[i]];
     if (instruction.guard != kAlways) step.guard = renamed[instruction.guard];
     renamed[old] = static_cast<Register>(arranged.steps.size());

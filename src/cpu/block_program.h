@@ -18,6 +18,8 @@ struct BlockProgram {
     DType type = DType::kInt64;
     /// It adds, multiplies or compares indices, which seldom needs a loop over the block.
     bool on_indices = false;
+    /// See `Instruction::must_not_wrap`. Set only under $STEPPE_TRAP_WRAPS.
+    bool traps = false;
     /// For a store that accumulates, the type of the buffer.
     std::optional<DType> accumulated;
     int operand_count = 0;

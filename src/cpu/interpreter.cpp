@@ -1,6 +1,8 @@
 #include "cpu/interpreter.h"
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 
@@ -112,6 +114,7 @@ void Interpreter::take(Register first, Register end) {
         out.stride = step.immediate == along_ ? 1 : 0;
         break;
       case Code::kApply:
+        if (step.traps) trap_wrap(step);
         if (!(step.on_indices ? apply_to_indices(step, out) : apply_shortcut(step, out))) apply(step, out);
         break;
       case Code::kRoundTo:
@@ -192,6 +195,28 @@ bool Interpreter::apply_to_indices(const Step& step, Lanes& out) {
   if (step.op != MapOp::kLess && !settle_less(gap - 1, slope)) return false;
   write(&out.base, 0, step.op == MapOp::kEqual ? gap == 0 : step.op == MapOp::kLess ? gap < 0 : gap <= 0);
   return true;
+}
+
+void Interpreter::trap_wrap(const Step& step) const {
+  const Lanes& first = registers_[step.operands[0]];
+  const Lanes& second = registers_[step.operands[1]];
+  const auto in_lane = [](const Lanes& lanes, std::int64_t lane) {
+    return lanes.varies ? read<std::int64_t>(lanes.data, lane) : math::add(lanes.base, math::mul(lanes.stride, lane));
+  };
+  // What steps evenly is at its extremes in the first and the last lane.
+  const int stride = first.varies || second.varies ? 1 : std::max(lanes_ - 1, 1);
+  for (int lane = 0; lane < lanes_; lane += stride) {
+    const std::int64_t a = in_lane(first, lane);
+    const std::int64_t b = in_lane(second, lane);
+    std::int64_t result = 0;
+    const bool wraps = step.op == MapOp::kAdd   ? __builtin_add_overflow(a, b, &result)
+                       : step.op == MapOp::kSub ? __builtin_sub_overflow(a, b, &result)
+                                                : __builtin_mul_overflow(a, b, &result);
+    if (!wraps) continue;
+    // No exception may leave one of OpenMP's threads.
+    (void)std::fputs("steppe: an index wrapped on its way to a division or a comparison\n", stderr);
+    std::abort();
+  }
 }
 
 bool Interpreter::apply_shortcut(const Step& step, Lanes& out) {

@@ -60,6 +60,7 @@ class Interpreter {
   bool shorten_to(std::int64_t lanes);
   bool settle_less(std::int64_t base, std::int64_t stride);
   bool apply_to_indices(const Step& step, Lanes& out);
+  void trap_wrap(const Step& step) const;
   bool apply_shortcut(const Step& step, Lanes& out);
   void apply(const Step& step, Lanes& out);
   void divide(const Step& step, Lanes& out);

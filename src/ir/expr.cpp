@@ -11,6 +11,11 @@
 namespace steppe {
 namespace {
 
+/// The most terms that an expression for the host may have, and the most factors in one of them. Real shapes stay far
+/// below both: three padded axes multiply out to 27 terms.
+constexpr std::size_t kMaxTerms = 128;
+constexpr std::size_t kMaxFactors = 24;
+
 std::uint64_t scramble(std::uint64_t x, std::uint64_t odd) {
   x = (x ^ x >> 32) * odd;
   x = (x ^ x >> 29) * odd;
@@ -62,6 +67,37 @@ Expr make_symbol(Origin origin, int id, Range range, std::string name, std::opti
   return Expr(std::move(node));
 }
 
+bool is_too_long(const Expr& expr) {
+  if (expr.is_constant()) return false;
+  const std::vector<Term>& terms = expr.node()->terms;
+  return terms.size() > kMaxTerms || (!terms.empty() && terms.front().factors.size() > kMaxFactors);
+}
+
+/// Groups what the host computes, where that has grown too long. A constant factor stays in sight, for alignments.
+Expr bounded(const Expr& expr) {
+  if (!is_too_long(expr)) return expr;
+  if (!expr.has(Origin::kLocal)) {
+    const std::int64_t factor = expr.known_factor();
+    std::vector<Term> terms = expr.terms();
+    for (Term& term : terms) term.coefficient /= factor;
+    return polynomial({{factor, {grouped(polynomial(std::move(terms), expr.offset() / factor))}}});
+  }
+  const LocalForm form = local_form(expr);
+  const Expr host = bounded(form.host);
+  std::vector<Term> terms = host.terms();
+  for (const LocalForm::Part& part : form.terms) {
+    const Expr scale = bounded(part.scale);
+    std::vector<Term> own = scale.terms();
+    own.push_back({scale.offset(), {}});
+    const std::vector<Expr> atoms = part.atoms.terms().front().factors;
+    for (Term& term : own) {
+      term.factors.insert(term.factors.end(), atoms.begin(), atoms.end());
+      terms.push_back(std::move(term));
+    }
+  }
+  return polynomial(std::move(terms), host.offset());
+}
+
 }  // namespace
 
 Digest& Digest::add(std::uint64_t word) {
@@ -77,9 +113,7 @@ Expr Expr::symbol(Origin origin, int id, Range range, std::string name) {
 
 Expr Expr::coordinate(int id, const Expr& extent) {
   if (extent == 1) return 0;
-  const std::int64_t most = extent.range().high;
-  return make_symbol(Origin::kLocal, id, {0, most == Range().high ? most : std::max<std::int64_t>(most - 1, 0)}, {},
-                     extent);
+  return make_symbol(Origin::kLocal, id, below(extent), {}, extent);
 }
 
 Expr Expr::count(int id, const Expr& bound) {
@@ -128,6 +162,24 @@ Expr polynomial(std::vector<Term> terms, std::int64_t offset) {
   return make_sum(std::move(merged), offset);
 }
 
+LocalForm local_form(const Expr& expr) {
+  if (!expr.has(Origin::kLocal)) return {{}, expr};
+  std::vector<Term> host;
+  std::vector<std::pair<std::vector<Expr>, std::vector<Term>>> scales;
+  for (Term& term : expr.terms()) {
+    const auto first_local = std::stable_partition(term.factors.begin(), term.factors.end(),
+                                                   [](const Expr& factor) { return !factor.has(Origin::kLocal); });
+    const std::vector<Expr> atoms(first_local, term.factors.end());
+    term.factors.erase(first_local, term.factors.end());
+    auto scale = std::ranges::find_if(scales, [&](const auto& entry) { return entry.first == atoms; });
+    if (!atoms.empty() && scale == scales.end()) scale = scales.insert(scale, {atoms, {}});
+    (atoms.empty() ? host : scale->second).push_back(std::move(term));
+  }
+  LocalForm form{{}, polynomial(std::move(host), expr.offset())};
+  for (auto& [atoms, terms] : scales) form.terms.push_back({make_sum({{1, atoms}}, 0), polynomial(std::move(terms))});
+  return form;
+}
+
 Expr operator+(const Expr& a, const Expr& b) {
   if (a == 0) return b;
   if (b == 0) return a;
@@ -139,7 +191,7 @@ Expr operator+(const Expr& a, const Expr& b) {
   }
   std::vector<Term> terms = a.terms();
   for (Term& term : b.terms()) terms.push_back(std::move(term));
-  return polynomial(std::move(terms), offset);
+  return bounded(polynomial(std::move(terms), offset));
 }
 
 Expr operator-(const Expr& a) { return a * -1; }
@@ -159,12 +211,16 @@ Expr operator*(const Expr& a, const Expr& b) {
   std::vector<Term> terms;
   for (const Term& x : with_offset(a)) {
     for (const Term& y : right) {
-      Term term{math::mul(x.coefficient, y.coefficient), x.factors};
+      Term term{0, x.factors};
+      // A coefficient that wrapped would give the product a false range.
+      if (__builtin_mul_overflow(x.coefficient, y.coefficient, &term.coefficient) && !a.has(Origin::kLocal) &&
+          !b.has(Origin::kLocal))
+        return grouped(a) * grouped(b);
       term.factors.insert(term.factors.end(), y.factors.begin(), y.factors.end());
       terms.push_back(std::move(term));
     }
   }
-  return assume_at_least(polynomial(std::move(terms)), (a.range() * b.range()).low);
+  return assume_at_least(bounded(polynomial(std::move(terms))), (a.range() * b.range()).low);
 }
 
 Expr product(const Shape& shape) {

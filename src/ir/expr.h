@@ -45,6 +45,9 @@ struct Term;
 /// An immutable 64-bit integer expression over symbols, kept as a polynomial in normal form, so that equal
 /// expressions mostly compare equal. It serves for dimensions, for the elements of small tensors (floats as their
 /// `Bits`) and for index arithmetic in kernels.
+///
+/// Its size is bounded. A sum or product that would grow too long, or overflow a coefficient, becomes one atom, which
+/// keeps its value and takes no further part in simplifying.
 class Expr {
  public:
   Expr() = default;
@@ -96,7 +99,9 @@ struct ExprNode {
   enum class Kind : std::uint8_t {
     kSum,
     kSymbol,
-    kFloorDiv,  ///< Dividing by zero gives 0.
+    kFloorDiv,   ///< Dividing by zero gives 0.
+    kRemainder,  ///< Only in a kernel. The operands are the dividend, the divisor and their quotient.
+    kGroup,      ///< Its operand, in parentheses that are never multiplied out.
     kMin,
     kMax,
     kIsNegative,  ///< 1 or 0.
@@ -116,7 +121,7 @@ struct ExprNode {
   // kSymbol:
   int id = 0;
   std::string name;
-  std::optional<Expr> extent;  ///< The symbol is less than this.
+  std::optional<Expr> extent;  ///< The symbol, or the quotient or remainder in a kernel, is less than this.
   // kApply:
   MapOp op = MapOp::kCast;
   DType operand_type = DType::kInt64;
@@ -126,11 +131,25 @@ struct ExprNode {
 /// Normalises `offset` plus the sum of `terms`.
 Expr polynomial(std::vector<Term> terms, std::int64_t offset = 0);
 
+/// An expression as a kernel sees it: `host` plus the sum of each term's `atoms` times its `scale`.
+struct LocalForm {
+  struct Part {
+    Expr atoms;  ///< A local atom, or a product of them.
+    Expr scale;  ///< For the host.
+  };
+  std::vector<Part> terms;
+  Expr host;
+};
+LocalForm local_form(const Expr& expr);
+
 Expr operator+(const Expr& a, const Expr& b);
 Expr operator-(const Expr& a, const Expr& b);
 Expr operator-(const Expr& a);
 Expr operator*(const Expr& a, const Expr& b);
+/// For the host. Kernels divide by `divide_index`.
 Expr floor_div(const Expr& a, const Expr& b);
+/// `a` / `b`, if `b` divides it as a polynomial.
+std::optional<Expr> exact_quotient(const Expr& a, const Expr& b);
 Expr ceil_div(const Expr& a, const Expr& b);
 /// Has the sign of `b`.
 Expr floor_mod(const Expr& a, const Expr& b);
@@ -138,6 +157,11 @@ Expr round_up(const Expr& a, const Expr& multiple);
 Expr min(const Expr& a, const Expr& b);
 Expr max(const Expr& a, const Expr& b);
 Expr product(const Shape& shape);
+
+// Atoms with no simplifying. A kernel computes the first two, by a positive `b`.
+Expr local_quotient(const Expr& a, const Expr& b, std::optional<Expr> extent);
+Expr local_remainder(const Expr& a, const Expr& b, const Expr& quotient);
+Expr grouped(const Expr& expr);
 
 // Conditions are 1 or 0.
 Expr less(const Expr& a, const Expr& b);

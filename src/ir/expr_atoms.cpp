@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/fail.h"
 #include "ir/expr.h"
 #include "ir/range.h"
 #include "ir/scalar_math.h"
@@ -79,10 +80,13 @@ std::optional<Term> divide_term(const Term& term, const Term& divisor) {
 
 /// Takes the multiples of `divisor` out of `rest`, and returns how many there were.
 Expr extract_multiples(Expr& rest, const Expr& divisor) {
+  // Each step cancels the leading terms, unless its product was too long to multiply out.
+  constexpr int kMaxSteps = 32;
+  const Expr whole = rest;
   const Term leading = divisor.is_constant() ? Term{divisor.offset(), {}} : divisor.terms().front();
   Expr quotient = divisor.is_constant() ? floor_quotient(rest.offset(), divisor.offset()) : 0;
   rest = rest - quotient * divisor;
-  while (true) {
+  for (int step = 0; step < kMaxSteps; ++step) {
     std::vector<Term> found;
     for (const Term& term : rest.terms()) {
       if (auto part = divide_term(term, leading)) found.push_back(std::move(*part));
@@ -92,6 +96,18 @@ Expr extract_multiples(Expr& rest, const Expr& divisor) {
     quotient = quotient + part;
     rest = rest - part * divisor;
   }
+  rest = whole;
+  return 0;
+}
+
+/// Whether each term is sure to fit 64 bits by itself. A chain of remainders has a small value, but huge terms that
+/// cancel, and dividing only some of them would overflow.
+bool has_modest_terms(const Expr& expr) {
+  constexpr std::int64_t kLimit = std::int64_t{1} << 31;
+  const std::vector<Term> terms = expr.terms();
+  return std::ranges::all_of(terms, [](const Term& term) { return term.coefficient > 0; }) ||
+         std::ranges::all_of(terms,
+                             [](const Term& term) { return -kLimit < term.coefficient && term.coefficient < kLimit; });
 }
 
 Range quotient_range(Range a, Range b) {
@@ -191,12 +207,12 @@ Expr floor_div(const Expr& a, const Expr& b) {
   if (b == 1) return a;
   if (a == 0 || b == 0) return 0;
   if (a.is_constant() && b.is_constant()) return floor_quotient(a.offset(), b.offset());
-  if (!is_tame(a) || !is_tame(b)) {
+  expect(!a.has(Origin::kLocal), "a kernel divides by divide_index");
+  if (!is_tame(a) || !is_tame(b) || !has_modest_terms(a)) {
     const bool positive = b.range().low > 0;
     return make_atom(Kind::kFloorDiv, {a, b}, positive ? quotient_range(a.range(), b.range()) : kAll);
   }
-  // A kernel divides only by the extents of tensors that are not empty.
-  const bool positive = b.range().low >= 0 || a.has(Origin::kLocal);
+  const bool positive = b.range().low >= 0;
   Expr rest = a;
   const Expr quotient = extract_multiples(rest, b);
   if (!positive) return rest == 0 ? quotient : quotient + make_atom(Kind::kFloorDiv, {rest, b}, kAll);
@@ -204,11 +220,37 @@ Expr floor_div(const Expr& a, const Expr& b) {
   return a.range().low >= 0 ? assume_at_least(result, 0) : result;
 }
 
+std::optional<Expr> exact_quotient(const Expr& a, const Expr& b) {
+  if (a == 0 || b == 1) return a;
+  if (b == 0) return std::nullopt;
+  if (b.is_constant() && b.offset() > 0)
+    return a.known_factor() % b.offset() == 0 ? std::optional(divide_terms(a, b.offset())) : std::nullopt;
+  if (a == b) return 1;
+  Expr rest = a;
+  const Expr quotient = extract_multiples(rest, b);
+  return rest == 0 ? std::optional(quotient) : std::nullopt;
+}
+
+Expr local_quotient(const Expr& a, const Expr& b, std::optional<Expr> extent) {
+  ExprNode node{.kind = Kind::kFloorDiv, .origins = static_cast<unsigned>(Origin::kLocal), .operands = {a, b}};
+  Range range = quotient_range(a.range(), b.range());
+  if (extent) range.high = std::min(range.high, below(*extent).high);
+  node.extent = std::move(extent);
+  node.digest.add(node.origins);
+  return make_atom(std::move(node), range);
+}
+
+Expr local_remainder(const Expr& a, const Expr& b, const Expr& quotient) {
+  return make_atom({.kind = Kind::kRemainder, .operands = {a, b, quotient}, .extent = b}, below(b));
+}
+
+Expr grouped(const Expr& expr) { return expr.is_constant() ? expr : make_atom(Kind::kGroup, {expr}, expr.range()); }
+
 Expr ceil_div(const Expr& a, const Expr& b) { return b.range().low > 0 ? floor_div(a + b - 1, b) : -floor_div(-a, b); }
 
 Expr floor_mod(const Expr& a, const Expr& b) {
   const Expr remainder = a - b * floor_div(a, b);
-  return b.range().low > 0 || a.has(Origin::kLocal) ? assume_at_least(remainder, 0) : remainder;
+  return b.range().low > 0 ? assume_at_least(remainder, 0) : remainder;
 }
 
 Expr round_up(const Expr& a, const Expr& multiple) { return ceil_div(a, multiple) * multiple; }
@@ -285,6 +327,10 @@ std::int64_t evaluate_atom(const ExprNode& atom, std::span<const std::int64_t> o
   switch (atom.kind) {
     case Kind::kFloorDiv:
       return floor_quotient(operands[0], operands[1]);
+    case Kind::kRemainder:
+      return operands[0] - operands[2] * operands[1];
+    case Kind::kGroup:
+      return operands[0];
     case Kind::kMin:
       return std::min(operands[0], operands[1]);
     case Kind::kMax:

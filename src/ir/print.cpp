@@ -44,7 +44,7 @@ std::string text(const Expr& expr, int depth) {
   if (node.kind == ExprNode::Kind::kFloorDiv) {
     return factor_text(node.operands[0], depth + 1) + '/' + factor_text(node.operands[1], depth + 1);
   }
-  constexpr std::array kNames{"", "", "", "min", "max", "is_negative", "is_zero", "select"};
+  constexpr std::array kNames{"", "", "", "remainder", "", "min", "max", "is_negative", "is_zero", "select"};
   std::vector<std::string> operands;
   operands.reserve(node.operands.size());
   for (const Expr& operand : node.operands) operands.push_back(text(operand, depth + 1));

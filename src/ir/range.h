@@ -8,6 +8,12 @@
 
 namespace steppe {
 
+/// The values from 0 to `extent` - 1, or 0 alone if there are none.
+inline Range below(const Expr& extent) {
+  const std::int64_t most = extent.range().high;
+  return {0, most == Range().high ? most : std::max<std::int64_t>(most, 1) - 1};
+}
+
 inline Range operator+(Range a, Range b) {
   constexpr Range kAll;
   Range sum;

@@ -222,7 +222,9 @@ Expr FusedCode::checked_index(Value gather, const Dim& extent, Register given, S
   failure.immediate = writer_.add_failure({Failure::Kind::kBadIndex, source_of(gather), extent});
   writer_.add(std::move(failure));
   site.guard = writer_.both(site.guard, valid);
-  return writer_.symbol_for(writer_.cast(wrapped, writer_.index_type()), {0, Range().high});
+  const DType type = writer_.index_type();
+  return writer_.symbol_for(
+      writer_.apply(MapOp::kSelect, {valid, writer_.cast(wrapped, type), writer_.constant(type, 0)}), extent);
 }
 
 FusedCode::Sites FusedCode::indexed_sites(Value value, const std::vector<bool>& checks, const Sites& sites) {
@@ -241,7 +243,7 @@ FusedCode::Sites FusedCode::indexed_sites(Value value, const std::vector<bool>& 
       } else if (checked) {
         coordinate = checked_index(value, data.dim(axis), given[i], inner[i]);
       } else {
-        coordinate = writer_.symbol_for(writer_.cast(given[i], writer_.index_type()), {0, Range().high});
+        coordinate = writer_.symbol_for(writer_.cast(given[i], writer_.index_type()), data.dim(axis));
       }
     }
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/stored_order.h"
+#include "plan/index_math.h"
 
 namespace steppe {
 namespace {
@@ -12,7 +13,7 @@ Index reshape_index(const Index& index, const Shape& from, const Shape& to) {
   for (const AxisGroup& group : group_axes(from, to)) {
     Expr flat;
     for (const int axis : group.from) flat = flat * from[axis] + index[axis];
-    const Index parts = unflatten(flat, permuted(to, group.to));
+    const Index parts = unflatten(join_remainders(flat), permuted(to, group.to));
     for (std::size_t i = 0; i < parts.size(); ++i) result[group.to[i]] = parts[i];
   }
   return result;
@@ -27,9 +28,9 @@ Index unflatten(const Expr& flat, const Shape& shape) {
   Expr rest = flat;
   for (auto axis = std::ssize(shape) - 1; axis > outermost; --axis) {
     if (shape[axis] == 1) continue;
-    const Expr quotient = floor_div(rest, shape[axis]);
-    index[axis] = assume_at_least(rest - quotient * shape[axis], 0);
-    rest = quotient;
+    const DivMod parts = divide_index(rest, shape[axis]);
+    index[axis] = parts.remainder;
+    rest = parts.quotient;
   }
   if (outermost < shape.size()) index[outermost] = rest;
   return index;
@@ -60,7 +61,7 @@ Index index_in_result(const Node& view, const Index& index) {
 Expr offset_of(const Placement& placement, const Index& index) {
   Expr offset = placement.offset;
   for (std::size_t axis = 0; axis < index.size(); ++axis) offset = offset + index[axis] * placement.strides[axis];
-  return offset;
+  return join_remainders(offset);
 }
 
 bool is_rearrangement(Value value) {
@@ -87,22 +88,11 @@ std::optional<Placement> viewed_placement(Value value, Value base, const Placeme
   Index index;
   for (int axis = 0; axis < value.rank(); ++axis) index.push_back(Expr::coordinate(axis, value.dim(axis)));
   for (Value view = value; view != base; view = view->inputs[0]) index = index_in_input(*view, index);
-  const Expr offset = offset_of(placement, index);
-
-  Placement result{placement.buffer, offset.offset(), std::vector<Expr>(value.rank())};
-  for (const Term& term : offset.terms()) {
-    Expr* sum = &result.offset;
-    Expr scale = term.coefficient;
-    for (const Expr& factor : term.factors) {
-      if (!factor.has(Origin::kLocal)) {
-        scale = scale * factor;
-      } else if (factor.node()->kind == ExprNode::Kind::kSymbol && sum == &result.offset) {
-        sum = &result.strides[factor.node()->id];
-      } else {
-        return std::nullopt;
-      }
-    }
-    *sum = *sum + scale;
+  const LocalForm offset = local_form(offset_of(placement, index));
+  Placement result{placement.buffer, offset.host, std::vector<Expr>(value.rank())};
+  for (const auto& [atoms, scale] : offset.terms) {
+    if (atoms.node()->kind != ExprNode::Kind::kSymbol) return std::nullopt;
+    result.strides[atoms.node()->id] = scale;
   }
   return result;
 }

@@ -51,6 +51,8 @@ struct Instruction {
   bool is_unsigned = false;
   /// For a store of one element: it joins what is there by `op`, atomically.
   bool accumulates = false;
+  /// Index arithmetic on the way to a division or a comparison. Tests trap it if it wraps.
+  bool must_not_wrap = false;
 };
 
 /// Straight-line code in which every operand comes before its use.
@@ -84,6 +86,8 @@ struct Signature {
   std::vector<Parameter> parameters;
   std::vector<Expr> divisors;
   std::vector<Failure> failures;
+  /// The indices that the programs divide or compare, whose true values must fit the index type.
+  std::vector<Expr> exact_indices;
 };
 
 }  // namespace steppe

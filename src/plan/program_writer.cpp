@@ -1,6 +1,7 @@
 #include "plan/program_writer.h"
 
 #include <algorithm>
+#include <span>
 
 #include "base/fail.h"
 
@@ -19,6 +20,14 @@ Digest digest_of(const Instruction& instruction) {
   digest.add(static_cast<int>(instruction.op)).add(instruction.width).add(instruction.immediate).add(instruction.guard);
   for (const Register operand : instruction.operands) digest.add(operand);
   return digest;
+}
+
+Expr without_host_part(const Expr& expr) {
+  std::vector<Term> terms = expr.terms();
+  std::erase_if(terms, [](const Term& term) {
+    return std::ranges::none_of(term.factors, [](const Expr& factor) { return factor.has(Origin::kLocal); });
+  });
+  return polynomial(std::move(terms));
 }
 
 template <class T, class Same>
@@ -46,9 +55,9 @@ Expr ProgramWriter::coordinate(int position, const Expr& extent) {
   return Expr::coordinate(argument(index_type_, position), extent);
 }
 
-Expr ProgramWriter::symbol_for(Register value, Range range) {
+Expr ProgramWriter::symbol_for(Register value, const Expr& extent) {
   if (const auto known = constant_in(value)) return *known;
-  return Expr::symbol(Origin::kLocal, value, range);
+  return Expr::coordinate(value, extent);
 }
 
 Register ProgramWriter::index(const Expr& expr) {
@@ -64,36 +73,35 @@ Register ProgramWriter::index(const Expr& expr) {
   return result;
 }
 
+Register ProgramWriter::exact_index(const Expr& expr) {
+  const Register value = index(expr);
+  if (!program_[value].must_not_wrap) signature_.exact_indices.push_back(expr);
+  forbid_wrapping(value);
+  return value;
+}
+
+void ProgramWriter::forbid_wrapping(Register value) {
+  Instruction& instruction = program_[value];
+  const MapOp op = instruction.op;
+  if (instruction.code != Code::kApply || instruction.must_not_wrap) return;
+  if (op != MapOp::kAdd && op != MapOp::kSub && op != MapOp::kMul) return;
+  instruction.must_not_wrap = true;
+  for (const Register operand : instruction.operands) forbid_wrapping(operand);
+}
+
 // The constant is added last and the host's part before it, so that neighbouring offsets share all the rest.
 Register ProgramWriter::sum(const Expr& expr) {
-  std::vector<Term> local;
-  std::vector<Term> host;
-  for (Term& term : expr.terms()) {
-    const bool is_local = std::any_of(term.factors.begin(), term.factors.end(),
-                                      [](const Expr& factor) { return factor.has(Origin::kLocal); });
-    (is_local ? local : host).push_back(std::move(term));
-  }
   const std::int64_t lane = shareable_ ? expr.offset() % kLaneOffsets : expr.offset();
   if (lane != 0) return apply(MapOp::kAdd, {index(expr - lane), index(lane)});
-  if (!host.empty() || expr.offset() != 0) {
-    return apply(MapOp::kAdd, {index(polynomial(local)), index(polynomial(host, expr.offset()))});
-  }
+  const LocalForm form = local_form(expr);
+  if (form.host != 0) return apply(MapOp::kAdd, {index(without_host_part(expr)), index(form.host)});
 
   std::vector<std::pair<Register, Expr>> scaled;
-  for (const Term& term : local) {
-    Expr scale = term.coefficient;
-    std::optional<Register> varying;
-    for (const Expr& factor : term.factors) {
-      if (!factor.has(Origin::kLocal)) {
-        scale = scale * factor;
-      } else {
-        varying = varying ? apply(MapOp::kMul, {*varying, index(factor)}) : index(factor);
-      }
-    }
-    Expr& total =
-        scaled[find_or_append(scaled, {*varying, 0}, [&](const auto& entry) { return entry.first == *varying; })]
-            .second;
-    total = total + scale;
+  for (const auto& [atoms, scale] : form.terms) {
+    const std::vector<Expr> factors = atoms.terms().front().factors;
+    Register varying = index(factors[0]);
+    for (const Expr& factor : std::span(factors).subspan(1)) varying = apply(MapOp::kMul, {varying, index(factor)});
+    scaled.emplace_back(varying, scale);
   }
   std::sort(scaled.begin(), scaled.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
   std::optional<Register> total;
@@ -112,7 +120,7 @@ Register ProgramWriter::atom(const Expr& expr) {
     case Kind::kFloorDiv: {
       const Expr& divisor = node.operands[1];
       Instruction division{Code::kFloorDiv, index_type_};
-      division.operands = {index(node.operands[0]), index(divisor)};
+      division.operands = {exact_index(node.operands[0]), exact_index(divisor)};
       division.is_unsigned = node.operands[0].range().low >= 0;
       division.immediate = -1;
       if (!divisor.has(Origin::kLocal) && !divisor.has(Origin::kCount) && !constant_in(division.operands[1])) {
@@ -121,15 +129,18 @@ Register ProgramWriter::atom(const Expr& expr) {
       }
       return add(std::move(division));
     }
+    case Kind::kRemainder:
+      return apply(MapOp::kSub,
+                   {index(node.operands[0]), apply(MapOp::kMul, {index(node.operands[2]), index(node.operands[1])})});
     case Kind::kMin:
     case Kind::kMax:
       return apply(node.kind == Kind::kMin ? MapOp::kMin : MapOp::kMax,
-                   {index(node.operands[0]), index(node.operands[1])});
+                   {exact_index(node.operands[0]), exact_index(node.operands[1])});
     case Kind::kSelect:
       return apply(MapOp::kSelect, {condition(node.operands[0]), index(node.operands[1]), index(node.operands[2])});
     case Kind::kApply: {
       std::vector<Register> operands;
-      for (const Expr& operand : node.operands) operands.push_back(index(operand));
+      for (const Expr& operand : node.operands) operands.push_back(exact_index(operand));
       return cast(node.op == MapOp::kCast ? cast(operands[0], node.result_type) : apply(node.op, operands),
                   index_type_);
     }
@@ -141,8 +152,8 @@ Register ProgramWriter::atom(const Expr& expr) {
 Register ProgramWriter::condition(const Expr& expr) {
   if (!expr.has(Origin::kLocal)) return host_value(DType::kBool, expr);
   const ExprNode& node = *expr.node();
-  if (node.kind == Kind::kIsNegative) return apply(MapOp::kLess, {index(node.operands[0]), index(0)});
-  if (node.kind == Kind::kIsZero) return apply(MapOp::kEqual, {index(node.operands[0]), index(0)});
+  if (node.kind == Kind::kIsNegative) return apply(MapOp::kLess, {exact_index(node.operands[0]), index(0)});
+  if (node.kind == Kind::kIsZero) return apply(MapOp::kEqual, {exact_index(node.operands[0]), index(0)});
   if (node.kind == Kind::kMin) return apply(MapOp::kAnd, {condition(node.operands[0]), condition(node.operands[1])});
   return apply(MapOp::kLess, {index(0), index(expr)});
 }
@@ -172,6 +183,7 @@ Register ProgramWriter::host_value(DType type, const Expr& value) {
 Register ProgramWriter::from_counts(DType type, const Expr& value) {
   const ExprNode& node = *value.node();
   const auto whole = [&](const Expr& operand) { return host_value(DType::kInt64, operand); };
+  if (node.kind == Kind::kGroup) return cast(whole(node.operands[0]), type);
   if (node.kind == Kind::kSelect) {
     return apply(MapOp::kSelect,
                  {condition(node.operands[0]), host_value(type, node.operands[1]), host_value(type, node.operands[2])});

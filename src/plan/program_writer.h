@@ -24,8 +24,8 @@ class ProgramWriter {
 
   /// The index that the kernel passes at `position`, known to lie below `extent`.
   Expr coordinate(int position, const Expr& extent);
-  /// A register of the index type as a symbol.
-  Expr symbol_for(Register value, Range range);
+  /// A register of the index type as a symbol, which lies below `extent` at every point whose guard holds.
+  Expr symbol_for(Register value, const Expr& extent);
   Register index(const Expr& expr);
   /// A bool register for an expression that is 1 or 0.
   Register condition(const Expr& expr);
@@ -63,6 +63,9 @@ class ProgramWriter {
   Register from_counts(DType type, const Expr& value);
   Register sum(const Expr& expr);
   Register atom(const Expr& expr);
+  /// `index`, for what a division or a comparison reads.
+  Register exact_index(const Expr& expr);
+  void forbid_wrapping(Register value);
 
   const Plan& plan_;
   Signature& signature_;

@@ -50,6 +50,8 @@ Slot ShapeProgram::add(const Expr& expr) {
                                     : append({Code::kSymbol, node->id});
   } else if (node->kind == ExprNode::Kind::kSum) {
     slot = add_sum(*node);
+  } else if (node->kind == ExprNode::Kind::kGroup) {
+    slot = add(node->operands[0]);
   } else {
     expect(node->operands.size() <= kMaxAtomOperands, "an atom has few operands");
     slot = append({Code::kAtom, 0, add_all(node->operands), expr});
@@ -100,9 +102,11 @@ void ShapeValues::set_symbol(int id, std::int64_t value) {
 }
 
 void ShapeValues::forget_counts() {
-  for (Count& count : counts_) {
-    if (std::exchange(count, Count::kAbsent) != Count::kAbsent) ++stamp_;
-  }
+  for (int id = 0; id < counts_.size(); ++id) forget_count(id);
+}
+
+void ShapeValues::forget_count(int id) {
+  if (std::exchange(counts_[id], Count::kAbsent) != Count::kAbsent) ++stamp_;
 }
 
 void ShapeValues::await_count(int id) {

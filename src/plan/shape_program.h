@@ -48,6 +48,8 @@ class ShapeValues {
   const std::vector<std::int64_t>& symbols() const { return symbols_; }
   /// Forgets the counts of the run before.
   void forget_counts();
+  /// Forgets what an earlier iteration of a loop found. Until its kernel is launched again, only its bound is known.
+  void forget_count(int id);
   /// A kernel that finds the count has been launched.
   void await_count(int id);
   /// `fetch` waits for the kernels so far, and returns what they found, by symbol.

@@ -9,6 +9,7 @@
 #include "cuda/generate/transposition.h"
 #include "ir/stored_order.h"
 #include "plan/fused_code.h"
+#include "plan/index_math.h"
 
 namespace steppe::cuda {
 namespace {
@@ -113,9 +114,10 @@ class ElementRoutine final : public GeneratedRoutine {
         points.push_back({unflatten(thread * lanes + i, kernel.domain())});
         continue;
       }
-      const Register position = writer.index(thread + floor_div(thread, kBlock) * (count - 1) * kBlock + i * kBlock);
-      const Expr flat = writer.symbol_for(position, {0, Range().high});
-      points.push_back({unflatten(flat, kernel.domain()), writer.condition(less(flat, size))});
+      const Register position =
+          writer.index(thread + divide_index(thread, kBlock).quotient * (count - 1) * kBlock + i * kBlock);
+      const Register guard = writer.condition(less(writer.symbol_for(position, threads * count), size));
+      points.push_back({unflatten(writer.symbol_for(position, size), kernel.domain()), guard});
     }
     FusedCode(plan, kernel, writer).store_root(points);
     return writer.finish();

@@ -17,6 +17,9 @@ namespace {
 
 using Code = Instruction::Code;
 
+/// More than any tile, or any number of steps in flight, reaches past the end of an operand.
+constexpr int kMaxTileOverhang = 1 << 12;
+
 /// If a loader's results are the lanes of its only load, in order: that load.
 std::optional<Instruction> sole_load(const Program& program, int lanes) {
   std::optional<Instruction> load;
@@ -115,16 +118,21 @@ class MatrixRoutine final : public GeneratedRoutine {
                        Signature& into) const {
     ProgramWriter writer(plan, into, /*shareable=*/true);
     const Expr matrix = writer.coordinate(kBatchArgument, product(stack.batch));
-    const auto argument = [&](int position) {
-      return writer.symbol_for(writer.argument(writer.index_type(), position), {0, Range().high});
+    // A tile may reach past the end of either axis, so the guard has coordinates of its own, with room for that.
+    const auto coordinate = [&](int position, const Dim& extent, bool is_vector, int lane) {
+      const Expr own = writer.symbol_for(writer.argument(writer.index_type(), position),
+                                         is_vector ? ceil_div(extent, lanes_) : extent);
+      return is_vector ? own * lanes_ + lane : own;
     };
     Points points;
     for (int lane = 0; lane < lanes_; ++lane) {
-      Expr line = argument(kLineArgument);
-      Expr depth = argument(kPositionArgument);
-      (across ? line : depth) = (across ? line : depth) * lanes_ + lane;
-      const Register guard =
-          writer.narrow(writer.narrow(kAlways, less(line, product(stack.lines))), less(depth, stack.length));
+      Register guard = kAlways;
+      const auto guarded = [&](int position, const Dim& extent, bool is_vector) {
+        guard = writer.narrow(guard, less(coordinate(position, extent + kMaxTileOverhang, is_vector, lane), extent));
+        return coordinate(position, extent, is_vector, lane);
+      };
+      const Expr line = guarded(kLineArgument, product(stack.lines), across);
+      const Expr depth = guarded(kPositionArgument, stack.length, !across);
       points.push_back({stack.index(matrix, line, depth), guard});
       if (input == 1) std::swap(points.back().index.rbegin()[0], points.back().index.rbegin()[1]);
     }

@@ -61,6 +61,8 @@ std::string Printer::application(MapOp op, Register at, const std::vector<std::s
   const DType type = program_[at].type;
   std::string function =
       op == MapOp::kCast ? fmt::format("math::cast<{}>", device_type(type)) : fmt::format("math::{}", name_of(op));
+  if (program_[at].must_not_wrap)
+    function = fmt::format("exactly<'{}'>", op == MapOp::kAdd ? '+' : op == MapOp::kSub ? '-' : '*');
   if (type == DType::kFloat32) {
     const bool is_quick = may_approximate_ && !is_decisive_[at];
     if (op == MapOp::kMax) function = "max_or_nan";

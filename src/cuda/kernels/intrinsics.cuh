@@ -1,6 +1,8 @@
 // The instructions that C++ cannot spell, for every chip. Tests that run kernels on the host replace this file.
 #pragma once
 
+#include "scalar_math.h"
+
 namespace steppe {
 
 /// The block's dynamic shared memory, aligned to 16 bytes. Kernels declare no static shared memory.
@@ -72,6 +74,12 @@ __device__ __forceinline__ unsigned to_float16_pair(float first, float second) {
 }
 
 // Arithmetic.
+
+/// '+', '-' or '*' on indices whose result must not wrap. Only the emulator checks that.
+template <char kOperator, class Index>
+__device__ __forceinline__ Index exactly(Index a, Index b) {
+  return kOperator == '+' ? math::add(a, b) : kOperator == '-' ? math::sub(a, b) : math::mul(a, b);
+}
 
 /// NaN passes through, from either side.
 __device__ __forceinline__ float max_or_nan(float a, float b) {

@@ -29,6 +29,16 @@ inline unsigned to_float16_pair(float first, float second) {
   return host_gpu::narrow_to_half(first) | unsigned{host_gpu::narrow_to_half(second)} << 16;
 }
 
+template <char kOperator, class Index>
+Index exactly(Index a, Index b) {
+  Index result;
+  const bool wraps = kOperator == '+'   ? __builtin_add_overflow(a, b, &result)
+                     : kOperator == '-' ? __builtin_sub_overflow(a, b, &result)
+                                        : __builtin_mul_overflow(a, b, &result);
+  if (wraps) host_gpu::trap("an index wrapped on its way to a division or a comparison");
+  return result;
+}
+
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 inline float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
