@@ -23,7 +23,7 @@ struct Target {
   bool wide_indices = true;
   /// See `SessionOptions::keep_fp32`.
   std::vector<std::string> keep_fp32;
-  /// What that makes of each of `Graph::sources`. Empty when no node is kept.
+  /// What that and `keep_coordinates_exact` make of each of `Graph::sources`. Empty when no node is kept.
   std::vector<Precision> source_precisions;
 
   bool is_gpu() const { return compute_capability != 0; }

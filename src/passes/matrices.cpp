@@ -44,6 +44,16 @@ bool is_excitation(Value value) {
          std::ranges::all_of(conv->window.before, [](const Dim& pad) { return pad == 0; }) && follows_pooling(x);
 }
 
+/// Whether a float32 product with these extents gains nothing from the tensor cores: it is no deeper than one of their
+/// steps, or its whole weight is a few numbers. Such products make angles from positions and move points, so each
+/// thread sums its own results exactly, and memory still sets the pace.
+bool is_shallow(DType dtype, const Dim& depth, const Dim& columns) {
+  constexpr std::int64_t kMaxDepth = 8;
+  constexpr std::int64_t kMaxWeights = 64;
+  return dtype == DType::kFloat32 && depth.is_constant() &&
+         (depth.offset() <= kMaxDepth || (depth * columns).range().high <= kMaxWeights);
+}
+
 class Lowering {
  public:
   explicit Lowering(Rewriter& rewriter) : r_(rewriter), b_(rewriter.builder()), on_gpu_(rewriter.target().is_gpu()) {}
@@ -90,6 +100,8 @@ class Lowering {
       return b_.add(conv, {x, weight}, x.dtype(), shape);
     }
     if (conv.groups > 1 && weight.dim(-1) == 1) return depthwise(x, weight, conv, shape);
+    const Dim depth = product(Shape(weight.shape().begin() + 1, weight.shape().end()));
+    if (conv.groups == 1 && is_shallow(x.dtype(), depth, shape.back())) return as_product(x, weight, conv, shape);
     if (const Value packed = packed_conv(r_, x, weight, conv, shape)) return packed;
     if (on_gpu_ && has_kernel(x.dtype()) && conv.groups == 1) make_vectors(x, weight);
     return as_product(x, weight, conv, shape);
@@ -163,6 +175,14 @@ class Lowering {
     if (!has_kernel(a.dtype())) {
       const Value terms = b_.unsqueeze(a, {rank}) * b_.unsqueeze(b, {b.rank() - 2});
       return b_.reshape(b_.reduce(MapOp::kAdd, terms, {rank - 1}), shape);
+    }
+    if (on_gpu_ && is_shallow(a.dtype(), a.dim(-1), b.dim(-1))) {
+      const Shape terms = joined(a.shape(), {b.dim(-1)});
+      const Shape matrices = b.rank() == 2 ? Shape(rank - 2, 1) : Shape(b.shape().begin(), b.shape().end() - 2);
+      const Values factors{r_.reshape(a, joined(a.shape(), {1})),
+                           r_.reshape(b, joined(matrices, {1, b.dim(-2), b.dim(-1)}))};
+      const Value products = b_.add(prim::Map{MapOp::kMul}, factors, a.dtype(), terms);
+      return r_.reshape(b_.reduce(MapOp::kAdd, products, {rank - 1}, /*windowed=*/true), shape);
     }
     if (on_gpu_ && b->is_constant && b.rank() == 2 && may_pack) {
       const Dim rows = product(Shape(shape.begin(), shape.end() - 1));

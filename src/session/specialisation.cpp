@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "onnx/model.h"
+#include "passes/exact_products.h"
 #include "passes/passes.h"
 #include "session/kept_nodes.h"
 
@@ -35,6 +36,7 @@ Plan specialise(const onnx::Model& model, const onnx::Assumptions& assumptions, 
   std::unique_ptr<Graph> graph = import_tied_if_possible(model, assumptions);
   Target own = target;
   own.source_precisions = source_precisions(model, *graph, target);
+  keep_coordinates_exact(*graph, own);
   return make_plan(optimize(std::move(graph), own), own);
 }
 
