@@ -198,3 +198,37 @@ def test_an_endless_loop_can_be_stopped(device):
         session.run(None, endless)
     signal.signal(signal.SIGALRM, before)
     assert_close(session.run(None, endless | {"x": noise(1, 8) * 0})[:1], [np.ones((1, 8), np.float32)])
+
+
+@pytest.mark.parametrize("length", [10, 100_000])
+def test_a_count_does_not_outlive_its_iteration(device, length):
+    """The second iteration finds more than the first, and the Concat has its memory before either count is found."""
+    model = model_from_text(
+        """g (float[N] x, int64[N] labels, int64 n) => (float[] y, float[] totals) {
+        y, totals = Loop(n, yes, x) <body = b (int64 i, bool c, float[] s) => (bool d, float[] t, float total) {
+            d = Identity(c)
+            head = Softmax(x)
+            mine = Equal(labels, i)
+            values = Compress(x, mine)
+            positive = Greater(values, zero)
+            kept = Compress(values, positive)
+            t = Concat<axis=0>(head, kept)
+            total = ReduceMax<keepdims=0>(t) }> }""",
+        initializers=CONSTANTS,
+    )
+    feed = {"x": noise(length) + 1, "labels": i64(np.arange(length) > 0)}
+    check(model, [feed | {"n": i64(trips)} for trips in (2, 3, 1)], device)
+
+
+def test_a_stack_has_the_extent_that_its_iterations_counted(device):
+    model = model_from_text(
+        """g (float[N] x, int64 n) => (float[] y) {
+        y = Loop(n, yes) <body = b (int64 i, bool c) => (bool d, float[] kept) {
+            d = Identity(c)
+            f = Cast<to=1>(i)
+            moved = Add(x, f)
+            positive = Greater(moved, f)
+            kept = Compress(moved, positive) }> }""",
+        initializers=CONSTANTS,
+    )
+    check(model, [{"x": f32(x), "n": i64(3)} for x in ([1, -1, 2], [3, 4, 5, -1, 6], [-1])], device)

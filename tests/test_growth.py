@@ -11,3 +11,14 @@ def test_ten_times_the_nodes_take_about_ten_times_as_long(family):
     seconds = min(growth.measure(small, "cpu")[0] for _ in range(2))
     # Quadratic growth would give a hundred times.
     assert any(growth.measure(large, "cpu")[0] < 30 * seconds for _ in range(3))
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_90"])
+@pytest.mark.parametrize("family", growth.PILES)
+def test_extents_and_buffers_do_not_pile_up(family, target):
+    size = growth.PILES[family][1]
+    small, large = growth.make_pile(family, size), growth.make_pile(family, 4 * size)
+    seconds, memory = growth.measure_afresh(small, target)
+    assert seconds < 2
+    figures = (growth.measure_afresh(large, target) for _ in range(3))
+    assert any(longer < 6 * seconds and more < 6 * max(memory, 10) for longer, more in figures)

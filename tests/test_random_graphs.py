@@ -1,4 +1,4 @@
-"""Random graphs against NumPy. STEPPE_SEEDS=FIRST:END runs other seeds."""
+"""Random graphs against NumPy and ONNX Runtime. STEPPE_SEEDS=FIRST:END runs other seeds."""
 
 import os
 
@@ -6,19 +6,26 @@ import onnx.printer
 import pytest
 
 from operator_cases import is_emulated
-from random_graphs import RandomGraph
-from support import assert_close, open_session
+from random_control_flow import RandomControlFlow
+from random_graphs import RandomGraph, RandomViews
+from support import assert_close, check, open_session
 
 BATCHES = 3
 
 
-def seeds_for(device):
-    usual = "0:3" if is_emulated(device) else "0:200" if device == "cpu" else "0:60"
-    return range(*map(int, os.environ.get("STEPPE_SEEDS", usual).split(":")))
+@pytest.fixture(params=range(BATCHES))
+def seeds(request, device, monkeypatch):
+    """A function that takes how many seeds the CPU gets, and gives this batch's."""
+    monkeypatch.setenv("STEPPE_POISON", "1")
+
+    def of(count):
+        usual = f"0:{BATCHES if is_emulated(device) else count if device == 'cpu' else count * 3 // 10}"
+        return range(*map(int, os.environ.get("STEPPE_SEEDS", usual).split(":")))[request.param :: BATCHES]
+
+    return of
 
 
-def check_seed(seed, device):
-    graph = RandomGraph(seed, steps=4 + seed % 13)
+def check_graph(graph, seed, device):
     model = graph.model()
     try:
         session = open_session(model, device)
@@ -30,8 +37,20 @@ def check_seed(seed, device):
         raise AssertionError(f"seed {seed}, with {graph.sizes}:\n{onnx.printer.to_text(model.graph)}") from error
 
 
-@pytest.mark.parametrize("batch", range(BATCHES))
-def test_a_random_graph_gives_numpys_answer(device, batch, monkeypatch):
-    monkeypatch.setenv("STEPPE_POISON", "1")
-    for seed in seeds_for(device)[batch::BATCHES]:
-        check_seed(seed, device)
+def test_a_random_graph_gives_numpys_answer(device, seeds):
+    for seed in seeds(200):
+        check_graph(RandomGraph(seed, steps=4 + seed % 13), seed, device)
+
+
+def test_a_chain_of_views_on_large_extents_gives_numpys_answer(device, seeds):
+    for seed in seeds(100):
+        check_graph(RandomViews(seed, steps=8 + seed % 17), seed, device)
+
+
+def test_counts_that_rise_and_fall_in_loops_and_branches_give_onnxruntimes_answer(device, seeds):
+    for seed in seeds(200):
+        program = RandomControlFlow(seed)
+        try:
+            check(program.model(), list(program.feeds([9, 700, 0, 40])), device, rtol=0, atol=0)
+        except Exception as error:
+            raise AssertionError(f"seed {seed}:\n{program.text}") from error

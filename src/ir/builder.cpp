@@ -268,6 +268,7 @@ std::vector<Expr> Builder::elements(Value value, std::string_view purpose) {
 std::int64_t Builder::pin(const Expr& value, std::string_view purpose) {
   if (value.is_constant()) return value.offset();
   if (const auto found = pinned_.find(value); found != pinned_.end()) return found->second;
+  if (is_provisional_) throw ProvisionalGuard{};
   if (!std::ranges::all_of(scopes_, &Scope::may_pin)) throw UncertainGuard{};
   const std::size_t ordinal = guard_count_++;
   const auto expected = ordinal < guards_.size() ? std::optional(guards_[ordinal]) : std::nullopt;

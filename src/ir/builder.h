@@ -144,8 +144,12 @@ class Builder {
 
   // Control flow. A body may be built several times, so it must do nothing but build.
 
+  /// Identifies an If or a Loop from one building of the body round it to the next, or is null. The builder remembers
+  /// which form served, without which the work would double with each level of nesting.
+  using Site = const void*;
+
   /// The results of the branch that the rank-0 `condition` picks.
-  Values branch(Value condition, const std::function<Values(bool)>& body);
+  Values branch(Value condition, const std::function<Values(bool)>& body, Site site = nullptr);
   struct Iteration {
     Value goes_on;  ///< Rank 0; null for always.
     Values carried;
@@ -155,7 +159,7 @@ class Builder {
   using LoopBody = std::function<Iteration(Value, const Values&)>;
   /// At most `trips` iterations, and none unless `enters`, which may be null, holds. Returns the last carried values
   /// and then the stacks.
-  Values loop(const Expr& trips, Value enters, const Values& initial, const LoopBody& body);
+  Values loop(const Expr& trips, Value enters, const Values& initial, const LoopBody& body, Site site = nullptr);
 
   /// Adds a node as it is, or finds its twin. For passes, which know the type and shape already.
   Value add(Primitive primitive, Values inputs, DType dtype, Shape shape, std::vector<Expr> elements = {});
@@ -171,8 +175,19 @@ class Builder {
     std::size_t twins = 0;
     std::unordered_map<Value, std::vector<Expr>> host_elements;
   };
+  /// Thrown by `pin` after a provisional loop, whose results must not become guards.
+  struct ProvisionalGuard {};
   struct Checkpoint;
-  struct LoopForm;
+  /// What earlier tries have shown of an If or a Loop.
+  struct Form {
+    /// It may be unrolled, or its branches both run.
+    bool may_flatten = true;
+    /// For each axis of each carried value, whether its extent changes.
+    std::vector<std::vector<bool>> varies;
+    std::vector<DType> stack_types;
+    /// The extents of stacked values that may depend on the iteration. The loop hands on the last value of each.
+    std::size_t stacked_extents = 0;
+  };
 
   // In builder_control.cpp.
   void cross_marker(const Node& marker);
@@ -182,8 +197,9 @@ class Builder {
   std::optional<Values> try_speculating(const Expr& condition, const std::function<Values(bool)>& body);
   std::optional<Values> try_branching(const Expr& condition, const std::function<Values(bool)>& body);
   std::optional<Values> try_unrolling(std::int64_t trips, Values carried, const LoopBody& body);
-  std::optional<Values> try_looping(const Expr& trips, const Expr& enters, const Values& initial, const LoopBody& body,
-                                    LoopForm& form);
+  Values add_loop(const Expr& trips, const Expr& enters, const Values& initial, const LoopBody& body, Form& form,
+                  bool surely_runs);
+  const Scope* innermost_loop() const;
   std::vector<Expr> pick_from_outside_loop(Value value);
 
   // In builder_selection.cpp.
@@ -207,6 +223,11 @@ class Builder {
   std::unordered_map<Digest, Value> twins_;
   std::vector<Digest> twin_log_;
   std::vector<Scope> scopes_;
+  std::unordered_map<Site, Form> forms_;
+  /// A loop was built in a form that does not serve. The outermost loop will be built again.
+  bool is_provisional_ = false;
+  /// How often that has happened to the current outermost loop.
+  int rebuilds_ = 0;
   int guard_count_ = 0;
   std::unordered_map<Expr, std::int64_t> pinned_;
   std::unordered_map<Value, std::vector<Expr>> host_elements_;

@@ -13,6 +13,9 @@ namespace {
 /// A loop of at most this many iterations and nodes is spelled out, which lets it join a CUDA graph.
 constexpr std::int64_t kMaxUnrolledTrips = 8;
 constexpr std::size_t kMaxUnrolledNodes = 2000;
+/// Nested loops settle their forms together, in a few buildings of the outermost. After this many, as when one body is
+/// called with two ranks, each loop settles its own.
+constexpr int kMaxRebuilds = 16;
 
 /// Whether running it needlessly costs little and cannot fail.
 bool is_harmless(const Node& node) {
@@ -38,19 +41,10 @@ struct Builder::Checkpoint {
   std::size_t twins = 0;
   std::size_t scopes = 0;
   int guards = 0;
+  bool is_provisional = false;
   std::vector<int> current_sources;
   std::unordered_map<Expr, std::int64_t> pinned;
   std::unordered_map<Value, std::vector<Expr>> host_elements;
-};
-
-/// What earlier tries have shown of a loop.
-struct Builder::LoopForm {
-  /// For each axis of each carried value, whether its extent changes.
-  std::vector<std::vector<bool>> varies;
-  std::vector<DType> stack_types;
-  /// The extents of stacked values that may depend on the iteration. The loop hands on the last value of each.
-  std::size_t stacked_extents = 0;
-  bool surely_runs = false;
 };
 
 void Builder::cross_marker(const Node& marker) {
@@ -74,6 +68,7 @@ Builder::Checkpoint Builder::checkpoint() const {
           twin_log_.size(),
           scopes_.size(),
           guard_count_,
+          is_provisional_,
           sources_,
           pinned_,
           host_elements_};
@@ -87,19 +82,28 @@ void Builder::roll_back(const Checkpoint& to) {
   graph_.input_symbols.resize(to.input_symbols);
   scopes_.resize(to.scopes);
   guard_count_ = to.guards;
+  is_provisional_ = to.is_provisional;
   sources_ = to.current_sources;
   pinned_ = to.pinned;
   host_elements_ = to.host_elements;
 }
 
-Values Builder::branch(Value condition, const std::function<Values(bool)>& body) {
+const Builder::Scope* Builder::innermost_loop() const {
+  const auto loop = std::find_if(scopes_.rbegin(), scopes_.rend(), [&](const Scope& scope) {
+    return scope.marker >= 0 && graph_.nodes[scope.marker].is<prim::Loop>();
+  });
+  return loop == scopes_.rend() ? nullptr : &*loop;
+}
+
+Values Builder::branch(Value condition, const std::function<Values(bool)>& body, Site site) {
   const std::vector<Expr> known = host_elements(condition, 0);
   if (!known.empty() && known[0].is_constant()) return body(known[0] != 0);
   const Expr holds = known.empty() ? compact(reshape(condition, {1})).dim(0) : known[0];
   const Checkpoint start = checkpoint();
   try {
-    if (!known.empty() && holds.has(Origin::kCount)) {
+    if (!known.empty() && holds.has(Origin::kCount) && forms_[site].may_flatten) {
       if (auto results = try_speculating(holds, body)) return *results;
+      forms_[site].may_flatten = site == nullptr;
       roll_back(start);
     }
     if (auto results = try_branching(holds, body)) return *results;
@@ -159,26 +163,34 @@ std::optional<Values> Builder::try_branching(const Expr& condition, const std::f
   return results;
 }
 
-Values Builder::loop(const Expr& trips, Value enters, const Values& initial, const LoopBody& body) {
+Values Builder::loop(const Expr& trips, Value enters, const Values& initial, const LoopBody& body, Site site) {
+  Form own;
+  Form& form = site != nullptr ? forms_[site] : own;
   Expr runs = steppe::less(0, trips);
   if (enters) runs = both(runs, elements(enters, "the loop's condition").front());
-  if (runs == 1 && trips.is_constant() && trips.offset() <= kMaxUnrolledTrips) {
+  if (runs == 1 && trips.is_constant() && trips.offset() <= kMaxUnrolledTrips && form.may_flatten) {
     const Checkpoint start = checkpoint();
     if (auto results = try_unrolling(trips.offset(), initial, body)) return *results;
+    form.may_flatten = false;
     roll_back(start);
   }
-  LoopForm form;
-  for (const Value value : initial) form.varies.emplace_back(value.rank());
-  while (true) {
+  const bool is_outermost = innermost_loop() == nullptr;
+  if (is_outermost) rebuilds_ = 0;
+  const bool settles = !is_provisional_ && (is_outermost || site == nullptr || rebuilds_ >= kMaxRebuilds);
+  for (bool surely_runs = false;; ++rebuilds_) {
     const Checkpoint start = checkpoint();
     try {
-      if (auto results = try_looping(trips, runs, initial, body, form)) return *results;
+      Values results = add_loop(trips, runs, initial, body, form, surely_runs);
+      if (!settles || !is_provisional_) return results;
+      roll_back(start);
+    } catch (const ProvisionalGuard&) {
+      if (!settles) throw;
       roll_back(start);
     } catch (const UncertainGuard&) {
       roll_back(start);
-      if (form.surely_runs) throw;
-      form.surely_runs = pin(runs, "whether the loop runs") != 0;
-      if (!form.surely_runs) return initial;
+      if (surely_runs) throw;
+      surely_runs = pin(runs, "whether the loop runs") != 0;
+      if (!surely_runs) return initial;
     }
   }
 }
@@ -200,15 +212,19 @@ std::optional<Values> Builder::try_unrolling(std::int64_t trips, Values carried,
   return carried;
 }
 
-// A stack is carried as a flat list, to which each iteration appends.
-std::optional<Values> Builder::try_looping(const Expr& trips, const Expr& enters, const Values& initial,
-                                           const LoopBody& body, LoopForm& form) {
+// A stack is carried as a flat list, to which each iteration appends. If the body shows that `form` does not serve,
+// this mends the form, and gives provisional results, which have only the right types, ranks and fixed extents.
+Values Builder::add_loop(const Expr& trips, const Expr& enters, const Values& initial, const LoopBody& body, Form& form,
+                         bool surely_runs) {
   const std::vector<int> sources = sources_;
   const auto new_extent = [&] { return new_symbol(Origin::kData, {0, std::int64_t{1} << 46}, {}); };
   const Expr iteration = new_extent();
   Values starts = initial;
   for (const DType dtype : form.stack_types) starts.push_back(known(dtype, {0}, {0}));
-  form.varies.resize(starts.size(), {true});
+  form.varies.resize(starts.size());
+  for (std::size_t i = 0; i < starts.size(); ++i) {
+    if (form.varies[i].size() != starts[i].rank()) form.varies[i].assign(starts[i].rank(), i >= initial.size());
+  }
   prim::Loop opening{enters, {iteration}, {0}};
   std::vector<Shape> shapes;
   for (std::size_t i = 0; i < starts.size(); ++i) {
@@ -231,7 +247,7 @@ std::optional<Values> Builder::try_looping(const Expr& trips, const Expr& enters
     return carried;
   };
   const Value loop = add(opening, starts, DType::kBool, {});
-  scopes_.back().may_pin = form.surely_runs;
+  scopes_.back().may_pin = surely_runs;
   const Values carried = carried_by(loop);
   Iteration step = body(scalar(iteration), {carried.begin(), carried.begin() + std::ssize(initial)});
   sources_ = sources;
@@ -239,33 +255,49 @@ std::optional<Values> Builder::try_looping(const Expr& trips, const Expr& enters
     fail(ErrorKind::kUnsupported, "a carried value changes its type or rank from one iteration to the next.");
   }
 
-  bool is_settled = form.stack_types.size() == step.stacked.size();
-  for (std::size_t i = 0; i < step.stacked.size(); ++i) {
-    const Value part = step.stacked[i];
-    if (!is_settled) form.stack_types.push_back(part.dtype());
-    if (is_settled) step.carried.push_back(concat({carried[initial.size() + i], reshape(part, {part.size()})}, 0));
-  }
+  std::vector<DType> stack_types;
+  for (const Value part : step.stacked) stack_types.push_back(part.dtype());
+  bool is_settled = std::exchange(form.stack_types, stack_types) == stack_types;
+  for (std::size_t i = 0; is_settled && i < step.stacked.size(); ++i)
+    step.carried.push_back(
+        concat({carried[initial.size() + i], reshape(step.stacked[i], {step.stacked[i].size()})}, 0));
   const bool is_counted_out = !step.goes_on || uniform_constant(step.goes_on) == 1;
   prim::Repeat closing{steppe::less(iteration + 1, trips), {iteration + 1}, is_counted_out ? trips - iteration : 1};
   Values ends{loop};
   for (std::size_t i = 0; i < step.carried.size(); ++i) {
     for (int axis = 0; axis < shapes[i].size(); ++axis) {
       if (form.varies[i][axis]) closing.values.push_back(step.carried[i].dim(axis));
-      if (!form.varies[i][axis] && step.carried[i].dim(axis) != shapes[i][axis])
-        form.varies[i][axis] = true, is_settled = false;
+      if (form.varies[i][axis] || step.carried[i].dim(axis) == shapes[i][axis]) continue;
+      form.varies[i][axis] = true;
+      shapes[i][axis] = new_extent();
+      is_settled = false;
     }
     ends.push_back(yield(step.carried[i]));
   }
+  const auto depends_on_iteration = [&](const Dim& extent) {
+    bool has_own_count = false;
+    for_each_count(extent, [&](int count) { has_own_count = has_own_count || count > iteration.node()->id; });
+    return has_own_count || extent.has(Origin::kData);
+  };
   std::vector<Shape> part_shapes;
   std::size_t stacked_extents = 0;
   for (const Value part : step.stacked) {
     for (Dim& extent : part_shapes.emplace_back(part.shape())) {
-      if (!extent.has(Origin::kData) || ++stacked_extents > form.stacked_extents || !is_settled) continue;
+      if (!depends_on_iteration(extent) || ++stacked_extents > form.stacked_extents || !is_settled) continue;
       closing.values.push_back(extent);
       extent = opening.symbols[closing.values.size() - 1];
     }
   }
-  if (std::exchange(form.stacked_extents, stacked_extents) != stacked_extents || !is_settled) return std::nullopt;
+  if (std::exchange(form.stacked_extents, stacked_extents) != stacked_extents || !is_settled) {
+    is_provisional_ = true;
+    Values results = carried_by(add(closing, ends, DType::kBool, {}));
+    results.resize(initial.size());
+    for (std::size_t i = 0; i < step.stacked.size(); ++i) {
+      const prim::Carried stack{static_cast<int>(results.size())};
+      results.push_back(add(stack, {loop}, stack_types[i], stack_shape(iteration, part_shapes[i])));
+    }
+    return results;
+  }
   if (step.goes_on) closing.condition = both(closing.condition, elements(step.goes_on, "the loop's condition").front());
   Values results = carried_by(add(closing, ends, DType::kBool, {}));
   for (std::size_t i = 0; i < step.stacked.size(); ++i) {
@@ -282,11 +314,8 @@ std::optional<Values> Builder::try_looping(const Expr& trips, const Expr& enters
 std::vector<Expr> Builder::pick_from_outside_loop(Value value) {
   const auto* view = value->as<prim::View>();
   const auto extents = static_extents(value.shape());
-  const auto is_loop = [&](const Scope& scope) {
-    return scope.marker >= 0 && graph_.nodes[scope.marker].is<prim::Loop>();
-  };
-  const auto loop = std::find_if(scopes_.rbegin(), scopes_.rend(), is_loop);
-  if (view == nullptr || !extents || loop == scopes_.rend() || value->inputs[0]->id > loop->marker) return {};
+  const Scope* loop = innermost_loop();
+  if (view == nullptr || !extents || loop == nullptr || value->inputs[0]->id > loop->marker) return {};
   const Value table = value->inputs[0];
   prim::Readback readback{"the host needs the values from which a loop takes its extents"};
   std::vector<Expr> elements;

@@ -16,13 +16,14 @@ bool is_capped(const Dim& part, const Dim& whole) {
   return (operands[0] == whole && operands[1].range().low > 1) || (operands[1] == whole && operands[0].range().low > 1);
 }
 
-/// Whether `merged` already is the broadcast of `dim` with something.
-bool absorbs(const Dim& merged, const Dim& dim) {
+/// Whether `merged` already is the broadcast of `dim` with something, a few steps back.
+bool absorbs(const Dim& merged, const Dim& dim, int steps = 8) {
   const ExprNode* node = merged.node();
-  if (node == nullptr || node->kind != ExprNode::Kind::kSelect) return false;
+  if (node == nullptr || node->kind != ExprNode::Kind::kSelect || steps == 0) return false;
   const auto& operands = node->operands;
   if (operands[0] != equal(operands[2], 1)) return false;
-  return operands[1] == dim || operands[2] == dim || absorbs(operands[1], dim) || absorbs(operands[2], dim);
+  return operands[1] == dim || operands[2] == dim || absorbs(operands[1], dim, steps - 1) ||
+         absorbs(operands[2], dim, steps - 1);
 }
 
 /// x for x + 0, x * 1 and their like, where that changes no bit but perhaps a zero's sign.

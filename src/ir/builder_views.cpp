@@ -207,7 +207,8 @@ Value Builder::expand(Value x, const Shape& shape) {
     if (from == to) continue;
     const Expr repeats = may_broadcast(from, to) ? steppe::equal(from, 1) : 0;
     require(either(repeats, steppe::equal(from, to)), "an extent of {} cannot be broadcast to {}.", {from, to});
-    wider.axes[axis].step = negated(repeats);
+    // One atom, so that the steps of a chain of broadcasts multiply to one term.
+    wider.axes[axis].step = steppe::select(repeats, 0, 1);
     wider.permutes = wider.permutes && repeats == 0;
   }
   return view(x, std::move(wider), shape);

@@ -44,6 +44,7 @@ class OnnxNode {
            GraphImporter import_subgraph);
 
   int opset() const { return opset_; }
+  Builder::Site site() const { return &proto_; }
 
   int input_count() const { return static_cast<int>(inputs_.size()); }
   Value input(int index);

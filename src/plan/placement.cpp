@@ -15,6 +15,9 @@ namespace {
 
 /// Shorter rows of an odd length are not worth padding for vector stores.
 constexpr std::int64_t kLongRow = 64;
+/// A Concat or a Scatter hands its places on to its inputs. From a tensor with more than these, they would pile up
+/// along a chain, so such an input is stored once and copied.
+constexpr std::size_t kMaxInheritedHomes = 2;
 
 class Placer {
  public:
@@ -156,6 +159,8 @@ class Placer {
   /// Whether the kernel of `part` can write it at `to`, on behalf of `whole`. Across a readback or before a count, that
   /// place may not be known yet. On the CPU, only element kernels write to any place.
   bool may_write_early(Value part, Value whole, const Placement& to) const {
+    const bool hands_on = roles_[part->id].by_parts || part->is<prim::Scatter>();
+    if (hands_on && homes_[whole->id].size() > kMaxInheritedHomes) return false;
     bool is_known = part->is_constant == whole->is_constant && segments_[part->id] == segments_[whole->id];
     const auto note = [&](int count) { is_known = is_known && counters_.at(count) < part->id; };
     for_each_count(to.offset, note);

@@ -142,6 +142,8 @@ struct Turn {
   std::vector<int> states;
   std::size_t first = 0;
   std::size_t last = 0;
+  /// The counts that the loop's body defines, which each iteration finds afresh.
+  std::vector<int> counts;
 };
 
 }  // namespace step

@@ -157,14 +157,17 @@ class StepList {
   }
 
   void add_turn(Value marker, Value loop, const Expr& condition, const std::vector<Expr>& values, std::size_t first) {
-    const step::Turn turn{marker,
-                          plan_.shapes.add(condition),
-                          ids_of(loop->as<prim::Loop>()->symbols),
-                          plan_.shapes.add_all(values),
-                          traffic_.yields.at(marker),
-                          traffic_.states.at(loop),
-                          first,
-                          steps_.size()};
+    step::Turn turn{marker,
+                    plan_.shapes.add(condition),
+                    ids_of(loop->as<prim::Loop>()->symbols),
+                    plan_.shapes.add_all(values),
+                    traffic_.yields.at(marker),
+                    traffic_.states.at(loop),
+                    first,
+                    steps_.size()};
+    for (int id = loop->id; id < marker->id; ++id) {
+      if (const int count = plan_.graph->nodes[id].defined_count(); count >= 0) turn.counts.push_back(count);
+    }
     std::vector<int> buffers = turn.yields;
     buffers.insert(buffers.end(), turn.states.begin(), turn.states.end());
     add({turn, turn.yields}, buffers);

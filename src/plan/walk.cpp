@@ -97,6 +97,7 @@ class Walker {
     next_ = (frame_.values[turn.condition] != 0 ? turn.first : turn.last) + 1;
     const std::vector<std::int64_t> values = frame_.values.all(turn.values);
     for (std::size_t i = 0; i < values.size(); ++i) frame_.values.set_symbol(turn.symbols[i], values[i]);
+    for (const int count : turn.counts) frame_.values.forget_count(count);
     for (std::size_t i = 0; i < turn.yields.size(); ++i) buffers_.move(turn.yields[i], turn.states[i]);
   }
 

@@ -26,8 +26,9 @@ Values lower_dropout(Builder& b, OnnxNode& node) {
 
 Values lower_if(Builder& b, OnnxNode& node) {
   for (const std::string_view name : {"then_branch", "else_branch"}) node.ignore(name);
-  return b.branch(as_flag(b, node.input(0), "the condition"),
-                  [&](bool taken) { return node.inline_subgraph(taken ? "then_branch" : "else_branch"); });
+  return b.branch(
+      as_flag(b, node.input(0), "the condition"),
+      [&](bool taken) { return node.inline_subgraph(taken ? "then_branch" : "else_branch"); }, node.site());
 }
 
 Values lower_loop(Builder& b, OnnxNode& node) {
@@ -48,7 +49,8 @@ Values lower_loop(Builder& b, OnnxNode& node) {
         // As in ONNX Runtime, the body's condition counts even if the node has none.
         return Builder::Iteration{
             as_flag(b, outputs[0], "the body's condition"), {outputs.begin() + 1, stacked}, {stacked, outputs.end()}};
-      });
+      },
+      node.site());
   if (results.size() < node.output_count())
     invalid("it has {} outputs, but its body gave {} for these inputs.", node.output_count(), results.size());
   return results;

@@ -7,22 +7,26 @@ namespace {
 using ScanBody = std::function<Values(const Values&)>;
 
 /// `body` takes the states and a row of each sequence, and gives the states and a row of each result.
-Values scan(Builder& b, const Values& states, const Values& sequences, const ScanBody& body) {
+Values scan(Builder& b, const Values& states, const Values& sequences, const ScanBody& body,
+            Builder::Site site = nullptr) {
   Dim length = sequences[0].dim(0);
   for (const Value x : sequences) {
     length = b.require_equal(length, x.dim(0), "the scanned axes have extents of {} and {}, but must agree.");
   }
-  Values results = b.loop(length, {}, states, [&](Value iteration, const Values& carried) {
-    Values inputs = carried;
-    const Expr index = host_integer(b, iteration, "the step");
-    for (const Value x : sequences) inputs.push_back(b.squeeze(b.slice(x, 0, index, 1), {0}));
-    const Values outputs = body(inputs);
-    if (outputs.size() < states.size()) {
-      invalid("the body has {} outputs, but needs one for each of {} states.", outputs.size(), states.size());
-    }
-    const auto stacked = outputs.begin() + std::ssize(states);
-    return Builder::Iteration{{}, {outputs.begin(), stacked}, {stacked, outputs.end()}};
-  });
+  Values results = b.loop(
+      length, {}, states,
+      [&](Value iteration, const Values& carried) {
+        Values inputs = carried;
+        const Expr index = host_integer(b, iteration, "the step");
+        for (const Value x : sequences) inputs.push_back(b.squeeze(b.slice(x, 0, index, 1), {0}));
+        const Values outputs = body(inputs);
+        if (outputs.size() < states.size()) {
+          invalid("the body has {} outputs, but needs one for each of {} states.", outputs.size(), states.size());
+        }
+        const auto stacked = outputs.begin() + std::ssize(states);
+        return Builder::Iteration{{}, {outputs.begin(), stacked}, {stacked, outputs.end()}};
+      },
+      site);
   for (std::size_t i = states.size(); i < results.size(); ++i) {
     results[i] = b.relabel(results[i], joined({length}, extents(results[i], 1, results[i].rank())));
   }
@@ -46,7 +50,8 @@ Values scan_subgraph(Builder& b, OnnxNode& node, const Values& inputs, std::int6
     const Value x = b.move_axis(first[i], resolve_axis(axes[i], first[i].rank()), 0);
     sequences.push_back(backwards[i] != 0 ? reversed(b, x, 0) : x);
   }
-  Values results = scan(b, states, sequences, [&](const Values& row) { return node.inline_subgraph("body", row); });
+  Values results = scan(
+      b, states, sequences, [&](const Values& row) { return node.inline_subgraph("body", row); }, node.site());
   const std::size_t stacks = results.size() - states.size();
   const Integers output_axes = per_tensor(node, "scan_output_axes", stacks);
   const Integers prepends = per_tensor(node, "scan_output_directions", stacks);
