@@ -5,6 +5,7 @@
 #include <new>
 
 #include "base/fail.h"
+#include "base/signals.h"
 #include "base/suggest.h"
 #include "base/terminal.h"
 #include "commands.h"
@@ -244,6 +245,7 @@ int dispatch(int count, char** words) {
 int main(int count, char** words) {
   using namespace steppe::cli;
   try {
+    steppe::remove_partial_files_on_signals();
     return dispatch(count, words);
   } catch (const steppe::Error& error) {
     return report(kFailed, error.what());

@@ -1,6 +1,7 @@
 # A CUDA driver and an NVRTC in one library, which run kernels on the host. See host_gpu/README.md.
 file(GLOB host_gpu_sources CONFIGURE_DEPENDS host_gpu/*.cpp)
-add_library(steppe_host_gpu SHARED ${host_gpu_sources} ../src/base/dtype.cpp ../src/base/fail.cpp ../src/base/system.cpp)
+add_library(steppe_host_gpu SHARED ${host_gpu_sources} ../src/base/dtype.cpp ../src/base/fail.cpp
+                                   ../src/base/signals.cpp ../src/base/system.cpp)
 compile_in_batches(steppe_host_gpu)
 target_include_directories(steppe_host_gpu PRIVATE ../include ../src)
 target_include_directories(steppe_host_gpu SYSTEM PRIVATE ${CUDA_HEADERS})

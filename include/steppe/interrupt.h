@@ -7,8 +7,8 @@
 
 namespace steppe {
 
-/// While it lives, a Loop that this thread runs calls `check` about every 20 ms. If that throws, the run ends with
-/// that exception, and the session stays usable.
+/// While it lives, this thread calls `check` about every 20 ms as it loads, compiles or runs a model. If that throws,
+/// the call ends with that exception, and the session stays usable.
 class STEPPE_API InterruptCheck {
  public:
   explicit InterruptCheck(std::function<void()> check);

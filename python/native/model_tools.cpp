@@ -5,6 +5,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "bindings.h"
+#include "interruptible.h"
 #include "steppe/check.h"
 #include "steppe/compile.h"
 #include "steppe/measure.h"
@@ -14,7 +15,7 @@ namespace {
 
 template <class Work>
 auto unlocked(const Work& work) {
-  const Unlocked released;
+  const Interruptible released;
   return work();
 }
 

@@ -9,23 +9,11 @@
 
 #include "bindings.h"
 #include "files/explanation_json.h"
+#include "interruptible.h"
 #include "steppe/explain.h"
-#include "steppe/interrupt.h"
 
 namespace steppe::python {
 namespace {
-
-/// Lets Ctrl-C, or `terminate` of the RunOptions in `options`, which may be None, end a Loop.
-InterruptCheck interruptible(nb::handle options) {
-  return InterruptCheck([options] {
-    if (Py_IsInitialized() == 0) throw Error(ErrorKind::kRunFailed, "the run was stopped, because Python is exiting");
-    const Locked locked;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    if (!options.is_none() && nb::bool_(options.attr("terminate"))) {
-      throw Error(ErrorKind::kRunFailed, "the run was stopped, because RunOptions.terminate is set");
-    }
-  });
-}
 
 /// A run's arguments, kept in the form that the session takes, so that a run converts nothing.
 class Binding {
@@ -91,8 +79,7 @@ class Binding {
   }
 
   std::vector<Tensor> run_unlocked(const Session& session, nb::handle options) const {
-    const InterruptCheck check = interruptible(options);
-    const Unlocked unlocked;
+    const Interruptible unlocked(options);
     return session.run(inputs_, requests_);
   }
 
@@ -158,13 +145,13 @@ nb::dict describe_stats(const Session& session) {
 
 Model open_model(const nb::bytes& path) {
   const std::string name(path.c_str(), path.size());
-  const Unlocked unlocked;
+  const Interruptible unlocked;
   return Model::open(name);
 }
 
 Model parse_model(const nb::bytes& bytes) {
   std::string copy(bytes.c_str(), bytes.size());
-  const Unlocked unlocked;
+  const Interruptible unlocked;
   return Model::from_bytes(std::move(copy));
 }
 
@@ -173,18 +160,17 @@ Session load_session(const Model& model, std::optional<Device> device, std::stri
   const SessionOptions options{device,        parse_precision(precision),
                                threads,       std::string(cache_dir.c_str(), cache_dir.size()),
                                gpu_mem_limit, names_from_python(keep_fp32)};
-  const Unlocked unlocked;
+  const Interruptible unlocked;
   return Session(model, options);
 }
 
 std::vector<Tensor> run_session(const Session& session, const nb::list& output_names, const nb::dict& feed,
                                 nb::handle options, bool on_device) {
-  const InterruptCheck check = interruptible(options);
   const std::vector<NamedTensor> inputs = feed_from_python(feed);
   std::vector<OutputRequest> requests;
   const Device device = on_device ? session.device() : Device::cpu();
   for (const nb::handle name : output_names) requests.push_back({from_python(name), device, std::nullopt});
-  const Unlocked unlocked;
+  const Interruptible unlocked(options);
   return requests.empty() ? session.run(inputs) : session.run(inputs, requests);
 }
 
@@ -192,7 +178,7 @@ std::string explain_as_json(const Model& model, const std::string& target, std::
                             const nb::dict& shapes, bool compile, const nb::list& keep_fp32) {
   const ExplainOptions options{target, parse_precision(precision), shapes_from_python(shapes), compile,
                                names_from_python(keep_fp32)};
-  const Unlocked unlocked;
+  const Interruptible unlocked;
   return to_json(explain(model, options));
 }
 

@@ -3,6 +3,7 @@
 #include <system_error>
 #include <utility>
 
+#include "base/signals.h"
 #include "base/system.h"
 
 namespace steppe {
@@ -10,7 +11,7 @@ namespace steppe {
 HelperThreads::HelperThreads(int count, const std::function<void()>& serve) {
   try {
     for (int i = 0; i < count; ++i) {
-      std::thread thread(serve);
+      std::thread thread = start_background_thread(serve);
       threads_.push_back(thread.native_handle());
       thread.detach();
     }

@@ -2,38 +2,40 @@
 
 #include <algorithm>
 #include <atomic>
-#include <exception>
-#include <mutex>
+#include <chrono>
+#include <future>
 #include <system_error>
-#include <thread>
 #include <vector>
 
+#include "base/interrupt.h"
 #include "base/system.h"
 
 namespace steppe {
 
 void for_each_in_parallel(std::size_t count, const std::function<void(std::size_t)>& work) {
   std::atomic<std::size_t> next = 0;
-  std::exception_ptr failure;
-  std::mutex mutex;
+  SharedFailure failure;
   const auto drain = [&] {
-    try {
-      for (std::size_t i = next++; i < count; i = next++) work(i);
-    } catch (...) {
-      next = count;
-      const std::lock_guard lock(mutex);
-      if (!failure) failure = std::current_exception();
+    for (std::size_t i = next++; i < count && !failure.has_failed(); i = next++) {
+      InterruptCheck::poll();
+      work(i);
     }
   };
   {
-    std::vector<std::jthread> helpers;
+    std::vector<std::future<void>> helpers;
     try {
-      for (std::size_t i = 1; i < std::min<std::size_t>(count, core_count()); ++i) helpers.emplace_back(drain);
+      for (std::size_t i = 1; i < std::min<std::size_t>(count, core_count()); ++i)
+        helpers.push_back(std::async(std::launch::async, [&] { failure.run_as_helper(drain); }));
     } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the threads that did start are enough.
     }
-    drain();
+    failure.run_as_owner([&] {
+      drain();
+      for (const std::future<void>& helper : helpers) {
+        while (helper.wait_for(std::chrono::milliseconds(10)) != std::future_status::ready) InterruptCheck::poll();
+      }
+    });
   }
-  if (failure) std::rethrow_exception(failure);
+  failure.rethrow();
 }
 
 }  // namespace steppe

@@ -55,6 +55,8 @@ constexpr Switch kSharedGpu{"STEPPE_SHARED_GPU"};
 constexpr Switch kNoHopperKernels{"STEPPE_NO_HOPPER_KERNELS"};
 /// Reads each If's condition back, as with a driver before CUDA 12.8.
 constexpr Switch kNoConditionalNodes{"STEPPE_NO_CONDITIONAL_NODES"};
+/// Keeps each kernel's parameter within 4,096 bytes, as with a driver for CUDA 12.0.
+constexpr Switch kSmallParameters{"STEPPE_SMALL_PARAMETERS"};
 /// Gives GPU kernels 64-bit indices whatever the size of their tensors.
 constexpr Switch kWideIndices{"STEPPE_WIDE_INDICES"};
 /// The percentage of L1 that kernels prefer as shared memory: 100 unless set, or -1 to let the driver choose.

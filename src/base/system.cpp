@@ -20,6 +20,7 @@
 #include <system_error>
 
 #include "base/fail.h"
+#include "base/signals.h"
 
 namespace steppe {
 namespace {
@@ -46,8 +47,10 @@ int read_all(int descriptor, std::string& into) {
 }
 
 int write_all(int descriptor, std::string_view bytes) {
+  // A signal cannot remove the file while a write to it is under way.
+  constexpr std::size_t kMostAtOnce = 4 << 20;
   while (!bytes.empty()) {
-    const ssize_t count = ::write(descriptor, bytes.data(), bytes.size());
+    const ssize_t count = ::write(descriptor, bytes.data(), std::min(bytes.size(), kMostAtOnce));
     if (count < 0 && errno != EINTR) return errno;
     if (count > 0) bytes.remove_prefix(count);
   }
@@ -110,8 +113,11 @@ void write_file_atomically(const std::filesystem::path& path, std::string_view b
 void write_pieces_atomically(const std::filesystem::path& path, const std::vector<std::string_view>& pieces) {
   std::random_device random;
   const std::filesystem::path partial = path.parent_path() / fmt::format(".steppe-{:08x}{:08x}", random(), random());
-  const int descriptor = ::open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  if (descriptor < 0) fail_on_file("write", path, errno);
+  int descriptor = -1;
+  const PartialFile removed_on_signal(partial, [&] {
+    descriptor = ::open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (descriptor < 0) fail_on_file("write", path, errno);
+  });
   int code = 0;
   for (std::size_t i = 0; i < pieces.size() && code == 0; ++i) code = write_all(descriptor, pieces[i]);
   if (::close(descriptor) != 0 && code == 0) code = errno;

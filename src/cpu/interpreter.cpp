@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "ir/scalar_math.h"
+#include "steppe/interrupt.h"
 
 namespace steppe::cpu {
 namespace {
@@ -86,6 +87,7 @@ Interpreter::Interpreter(const BlockProgram& program, const Bindings& bindings, 
 }
 
 int Interpreter::run(std::array<std::int64_t, 2> coordinates, int along, std::int64_t most) {
+  if (++blocks_ % 256 == 0) InterruptCheck::poll();
   coordinates_ = coordinates;
   along_ = along;
   lanes_ = static_cast<int>(std::min<std::int64_t>(most, kBlockLanes));

@@ -79,6 +79,7 @@ class Interpreter {
   int lanes_ = 1;
   bool may_shorten_ = false;
   int failure_ = -1;
+  unsigned blocks_ = 0;
 };
 
 /// Writes `bits` as `count` elements of `type`.

@@ -6,11 +6,12 @@
 #include <cstring>
 #include <list>
 #include <mutex>
-#include <numeric>
 #include <oneapi/dnnl/dnnl.hpp>
 
 #include "base/fail.h"
+#include "cpu/matrix_problem.h"
 #include "cpu/routine.h"
+#include "steppe/interrupt.h"
 
 namespace steppe::cpu {
 namespace {
@@ -39,22 +40,6 @@ class ScopedThreadCount {
  private:
   int before_ = omp_get_max_threads();
 };
-
-/// The extents of one launch.
-struct Problem {
-  Extents input;
-  Extents weight;
-  Extents output;
-  Extents before;
-  Extents after;
-  int threads = 1;
-
-  bool operator==(const Problem&) const = default;
-};
-
-std::int64_t size_of_axes(const Extents& extents, std::size_t dropped = 0) {
-  return std::accumulate(extents.begin(), extents.end() - dropped, std::int64_t{1}, std::multiplies<>());
-}
 
 Extents row_major_strides(const Extents& extents) {
   Extents strides(extents.size(), 1);
@@ -93,7 +78,7 @@ typename Operation::primitive_desc choose_implementation(const Arguments&... arg
 
 /// All that running one problem needs.
 struct Prepared {
-  Problem problem;
+  MatrixProblem problem;
   Layout input;
   Layout plain_weight;
   Layout output;
@@ -113,7 +98,7 @@ struct Prepared {
 };
 
 void prepare_conv(const prim::Conv& conv, Prepared& prepared) {
-  const Problem& problem = prepared.problem;
+  const MatrixProblem& problem = prepared.problem;
   Extents weight = problem.weight;
   if (conv.groups > 1) {
     weight[0] /= conv.groups;
@@ -129,8 +114,8 @@ void prepare_conv(const prim::Conv& conv, Prepared& prepared) {
                                              conv.window.strides, gaps, problem.before, problem.after);
 }
 
-void prepare_matmul(bool weight_is_constant, Prepared& prepared) {
-  const Problem& problem = prepared.problem;
+void prepare_matmul(Prepared& prepared) {
+  const MatrixProblem& problem = prepared.problem;
   const std::int64_t batch = size_of_axes(problem.weight, 2);
   const std::int64_t rows = size_of_axes(problem.input, 1) / batch;
   const std::int64_t depth = problem.input.back();
@@ -141,7 +126,7 @@ void prepare_matmul(bool weight_is_constant, Prepared& prepared) {
   prepared.input = matrices(rows, depth);
   prepared.plain_weight = matrices(depth, columns);
   prepared.output = matrices(rows, columns);
-  const Layout weight = weight_is_constant ? any_layout_like(prepared.plain_weight) : prepared.plain_weight;
+  const Layout weight = problem.weight_is_constant ? any_layout_like(prepared.plain_weight) : prepared.plain_weight;
   prepared.create<dnnl::matmul>(prepared.input, weight, prepared.output);
 }
 
@@ -170,19 +155,15 @@ class MatrixRoutine final : public Routine {
 
   void run(const RunState& state) override {
     ShapeValues& values = state.frame.values;
-    const Problem problem{values.all(input_.shape), values.all(weight_.shape), values.all(output_.shape),
-                          values.all(before_),      values.all(after_),        state.threads};
-    const std::int64_t output_size = size_of_axes(problem.output);
-    if (output_size == 0) return;
-    if (size_of_axes(problem.input) == 0 || size_of_axes(problem.weight) == 0) {
-      std::memset(output_.address(state.frame), 0, output_size * sizeof(float));
-      return;
-    }
+    const MatrixProblem problem{values.all(input_.shape), values.all(weight_.shape), values.all(output_.shape),
+                                values.all(before_),      values.all(after_),        state.threads,
+                                weight_is_constant_};
+    if (size_of_axes(problem.output) == 0) return;
     try {
       const ScopedThreadCount scope(state.threads);
       dnnl::stream stream(engine());
-      execute(*prepared_for(problem, stream, state.frame), stream, state);
-      stream.wait();
+      run_in_pieces({problem, input_.address(state.frame), weight_.address(state.frame), output_.address(state.frame)},
+                    stream, state.scratch);
     } catch (const dnnl::error& error) {
       fail(error.status == dnnl_out_of_memory ? ErrorKind::kOutOfMemory : ErrorKind::kUnsupported,
            "oneDNN could not run a {} of {} with {}: {}", conv_ != nullptr ? "convolution" : "matrix product",
@@ -201,7 +182,22 @@ class MatrixRoutine final : public Routine {
     float* address(Frame& frame) const { return static_cast<float*>(frame.addresses[buffer]) + frame.values[offset]; }
   };
 
-  std::shared_ptr<const Prepared> prepared_for(const Problem& problem, dnnl::stream& stream, Frame& frame) {
+  void run_in_pieces(const MatrixCall& call, dnnl::stream& stream, Scratch& scratch) {
+    if (size_of_axes(call.problem.input) == 0 || size_of_axes(call.problem.weight) == 0) {
+      std::memset(call.output, 0, size_of_axes(call.problem.output) * sizeof(float));
+    } else if (const auto halves = halve_if_long(call, conv_)) {
+      for (const MatrixCall& half : *halves) {
+        InterruptCheck::poll();
+        run_in_pieces(half, stream, scratch);
+      }
+    } else {
+      execute(*prepared_for(call, stream), call, stream, scratch);
+      stream.wait();
+    }
+  }
+
+  std::shared_ptr<const Prepared> prepared_for(const MatrixCall& call, dnnl::stream& stream) {
+    const MatrixProblem& problem = call.problem;
     const std::lock_guard lock(mutex_);
     const auto found =
         std::find_if(recent_.begin(), recent_.end(), [&](const auto& entry) { return entry->problem == problem; });
@@ -211,40 +207,40 @@ class MatrixRoutine final : public Routine {
     }
     auto prepared = std::make_shared<Prepared>();
     prepared->problem = problem;
-    conv_ != nullptr ? prepare_conv(*conv_, *prepared) : prepare_matmul(weight_is_constant_, *prepared);
-    if (weight_is_constant_ && prepared->weight != prepared->plain_weight) {
-      prepared->reordered = reordered_weight(*prepared, stream, frame);
+    conv_ != nullptr ? prepare_conv(*conv_, *prepared) : prepare_matmul(*prepared);
+    if (problem.weight_is_constant && prepared->weight != prepared->plain_weight) {
+      prepared->reordered = reordered_weight(*prepared, stream, call.weight);
     }
     if (recent_.size() == kShapesKept) recent_.pop_back();
     return recent_.emplace_front(std::move(prepared));
   }
 
   /// Shapes share these: oneDNN has only a few layouts for any one weight.
-  dnnl::memory reordered_weight(const Prepared& prepared, dnnl::stream& stream, Frame& frame) {
+  dnnl::memory reordered_weight(const Prepared& prepared, dnnl::stream& stream, float* weight) {
     for (const dnnl::memory& known : reordered_) {
       if (known.get_desc() == prepared.weight) return known;
     }
     const dnnl::memory reordered(prepared.weight, engine());
-    reorder(stream, {prepared.plain_weight, engine(), weight_.address(frame)}, reordered);
+    reorder(stream, {prepared.plain_weight, engine(), weight}, reordered);
     stream.wait();
     reordered_bytes_ += prepared.weight.get_size();
     return reordered_.emplace_back(reordered);
   }
 
-  void execute(const Prepared& prepared, const dnnl::stream& stream, const RunState& state) const {
+  static void execute(const Prepared& prepared, const MatrixCall& call, const dnnl::stream& stream, Scratch& room) {
     const bool reorders_now = !prepared.reordered && prepared.weight != prepared.plain_weight;
     const std::size_t scratchpad_bytes = (prepared.scratchpad.get_size() / 64 + 1) * 64;
-    std::byte* scratch = state.scratch.reserve(scratchpad_bytes + (reorders_now ? prepared.weight.get_size() : 0));
+    std::byte* scratch = room.reserve(scratchpad_bytes + (reorders_now ? prepared.weight.get_size() : 0));
     dnnl::memory weight = prepared.reordered;
-    if (!weight) weight = {prepared.plain_weight, engine(), weight_.address(state.frame)};
+    if (!weight) weight = {prepared.plain_weight, engine(), call.weight};
     if (reorders_now) {
       const dnnl::memory reordered(prepared.weight, engine(), scratch + scratchpad_bytes);
       reorder(stream, weight, reordered);
       weight = reordered;
     }
-    prepared.primitive.execute(stream, {{DNNL_ARG_SRC, {prepared.input, engine(), input_.address(state.frame)}},
+    prepared.primitive.execute(stream, {{DNNL_ARG_SRC, {prepared.input, engine(), call.input}},
                                         {DNNL_ARG_WEIGHTS, weight},
-                                        {DNNL_ARG_DST, {prepared.output, engine(), output_.address(state.frame)}},
+                                        {DNNL_ARG_DST, {prepared.output, engine(), call.output}},
                                         {DNNL_ARG_SCRATCHPAD, {prepared.scratchpad, engine(), scratch}}});
   }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cpu/team.h"
+
 namespace steppe::cpu {
 namespace {
 
@@ -39,9 +41,10 @@ void ParallelProgram::run(const RunState& state, std::int64_t items, std::int64_
   if (parts == 1) {
     failure = run_part(0);
   } else {
-    // The team keeps its full size: libgomp ends the threads that a smaller team leaves over.
-#pragma omp parallel for num_threads(state.threads) schedule(static, 1) reduction(min : failure)
-    for (int part = 0; part < parts; ++part) failure = std::min(failure, run_part(part));
+    std::vector<int> failures(parts);
+    for_each_on_team(parts, state.threads,
+                     [&](std::int64_t part) { failures[part] = run_part(static_cast<int>(part)); });
+    failure = std::ranges::min(failures);
   }
   if (failure != no_failure) {
     raise(state.plan, program_.signature.failures[failure], state.frame.values[failure_extents_[failure]]);

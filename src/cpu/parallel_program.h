@@ -12,7 +12,7 @@ namespace steppe::cpu {
 /// A kernel's program, tied to the plan's buffers and shape program, and shared out among threads.
 class ParallelProgram {
  public:
-  /// Does the items from `first` up to `end`. It must not throw.
+  /// Does the items from `first` up to `end`.
   using Work = std::function<void(Interpreter&, std::int64_t first, std::int64_t end)>;
 
   ParallelProgram() = default;

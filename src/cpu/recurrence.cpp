@@ -8,7 +8,9 @@
 #include <vector>
 
 #include "base/fail.h"
+#include "cpu/team.h"
 #include "ir/cell_math.h"
+#include "steppe/interrupt.h"
 
 namespace steppe::cpu {
 namespace {
@@ -17,7 +19,7 @@ namespace {
 constexpr std::int64_t kSequencesAtOnce = 16;
 
 /// The states live at the end of the result. `sums` has room for the gates of `rows` sequences.
-bool run_sequences(const RecurrentLayer& layer, std::int64_t direction, std::int64_t first, std::int64_t rows,
+void run_sequences(const RecurrentLayer& layer, std::int64_t direction, std::int64_t first, std::int64_t rows,
                    float* sums) {
   const std::int64_t width = layer.width;
   const std::int64_t pitch = layer.directions * width;
@@ -26,12 +28,13 @@ bool run_sequences(const RecurrentLayer& layer, std::int64_t direction, std::int
     return (time * layer.batch + first + row) * pitch + direction * width;
   };
   for (std::int64_t done = 0; done < layer.steps; ++done) {
+    InterruptCheck::poll();
     const std::int64_t time = layer.kind.is_reversed || direction == 1 ? layer.steps - 1 - done : done;
     for (std::int64_t row = 0; row < rows; ++row)
       std::copy_n(layer.bias + direction * width * 4, width * 4, sums + row * width * 4);
-    if (dnnl_sgemm('N', 'N', rows, width * 4, width, 1, layer.result + at(layer.steps, 0), pitch,
-                   layer.weight + direction * width * width * 4, width * 4, 1, sums, width * 4) != dnnl_success)
-      return false;
+    expect(dnnl_sgemm('N', 'N', rows, width * 4, width, 1, layer.result + at(layer.steps, 0), pitch,
+                      layer.weight + direction * width * width * 4, width * 4, 1, sums, width * 4) == dnnl_success,
+           "oneDNN multiplies a recurrent layer's states");
     for (std::int64_t row = 0; row < rows; ++row) {
       float* output = layer.result + at(time, row);
       float* hidden = layer.result + at(layer.steps, row);
@@ -50,7 +53,6 @@ bool run_sequences(const RecurrentLayer& layer, std::int64_t direction, std::int
       }
     }
   }
-  return true;
 }
 
 }  // namespace
@@ -60,18 +62,14 @@ void run_recurrence(const RecurrentLayer& layer, int threads) {
   std::copy_n(layer.initial, plane * (layer.kind.is_lstm ? 2 : 1), layer.result + layer.steps * plane);
   const std::int64_t tasks = (layer.batch + kSequencesAtOnce - 1) / kSequencesAtOnce * layer.directions;
   std::vector<float> sums(plane * 4);
-  bool has_worked = true;
-#pragma omp parallel for num_threads(threads) if (tasks > 1) reduction(&& : has_worked)
-  for (std::int64_t task = 0; task < tasks; ++task) {
+  for_each_on_team(tasks, threads, [&](std::int64_t task) {
     // This holds until the region ends, and keeps oneDNN on the calling thread.
     omp_set_num_threads(1);
     const std::int64_t direction = task % layer.directions;
     const std::int64_t first = task / layer.directions * kSequencesAtOnce;
-    has_worked = run_sequences(layer, direction, first, std::min(kSequencesAtOnce, layer.batch - first),
-                               &sums[(direction * layer.batch + first) * layer.width * 4]) &&
-                 has_worked;
-  }
-  expect(has_worked, "oneDNN multiplies a recurrent layer's states");
+    run_sequences(layer, direction, first, std::min(kSequencesAtOnce, layer.batch - first),
+                  &sums[(direction * layer.batch + first) * layer.width * 4]);
+  });
 }
 
 }  // namespace steppe::cpu

@@ -1,9 +1,12 @@
 // Sorting, compaction, non-maximum suppression, RoiAlign and recurrences, on dense operands.
 #include <algorithm>
+#include <atomic>
 #include <numeric>
 
+#include "base/interrupt.h"
 #include "cpu/recurrence.h"
 #include "cpu/routine.h"
+#include "cpu/team.h"
 #include "ir/box_math.h"
 
 namespace steppe::cpu {
@@ -17,7 +20,9 @@ void sort_row(const T* keys, std::int64_t length, std::int64_t* out, std::int64_
   std::vector<std::int64_t> places(length);
   std::iota(places.begin(), places.end(), 0);
   const auto is_less = [](T a, T b) { return a == a && !(b <= a); };  // NOLINT(misc-redundant-expression)
+  SparsePoll poll;
   std::partial_sort(places.begin(), places.begin() + count, places.end(), [&](std::int64_t a, std::int64_t b) {
+    poll();
     const T first = keys[descending ? b : a];
     const T second = keys[descending ? a : b];
     return is_less(first, second) || (!is_less(second, first) && a < b);
@@ -95,11 +100,11 @@ class SpecialRoutine final : public Routine {
     const std::int64_t count = state.frame.values[result_extents_.back()];
     const auto* keys = operand<std::byte>(state.frame, 0);
     const DType dtype = head_->inputs[0].dtype();
-#pragma omp parallel for num_threads(state.threads) if (rows > 1)
-    for (std::int64_t row = 0; row < rows; ++row) {
+    for_each_on_team(rows, state.threads, [&](std::int64_t row) {
+      if (row % 16 == 0) InterruptCheck::poll();
       sort_row(keys + row * x.back() * size_of(dtype), dtype, x.back(), result<std::int64_t>(state.frame) + row * count,
                count, head_->as<prim::Sort>()->descending);
-    }
+    });
   }
 
   std::int64_t compact(Frame& frame, std::int64_t length) const {
@@ -120,6 +125,7 @@ class SpecialRoutine final : public Routine {
     for (std::int64_t row = 0; row < x[0] * x[1]; ++row) {
       std::vector<math::Box> kept;
       for (std::int64_t i = 0; i < x[2] && std::ssize(kept) < frame.values[limit_]; ++i) {
+        if (i % 64 == 0) InterruptCheck::poll();
         const std::int64_t place = order[row * x[2] + i];
         if (eligible[row * x[2] + place] == 0) break;
         const float* own = corners + (row / x[1] * x[2] + place) * 4;
@@ -140,8 +146,7 @@ class SpecialRoutine final : public Routine {
     const auto* features = operand<float>(state.frame, 0);
     const auto* boxes = operand<float>(state.frame, 1);
     const auto* images = operand<std::int64_t>(state.frame, 2);
-#pragma omp parallel for num_threads(state.threads) schedule(dynamic, 16)
-    for (std::int64_t bin = 0; bin < y[0] * y[1] * y[2]; ++bin) {
+    const auto fill_bin = [&](std::int64_t bin) {
       const std::int64_t region = bin / (y[1] * y[2]);
       const auto samples = [&](int side, std::int64_t place, int axis) {
         return math::BinSamples::of(boxes[4 * region + side], boxes[4 * region + 2 + side], static_cast<int>(place),
@@ -149,7 +154,17 @@ class SpecialRoutine final : public Routine {
       };
       align_bin(features + images[region] * x[1] * x[2] * x[3], x, samples(1, bin / y[2] % y[1], 1),
                 samples(0, bin % y[2], 2), how.takes_max, result<float>(state.frame) + bin * x[3]);
-    }
+    };
+    // Regions differ in size, so each thread takes a few bins at a time.
+    constexpr std::int64_t kBinsAtOnce = 16;
+    const std::int64_t bins = y[0] * y[1] * y[2];
+    std::atomic<std::int64_t> taken = 0;
+    for_each_on_team(state.threads, state.threads, [&](std::int64_t /*thread*/) {
+      for (std::int64_t first = taken.fetch_add(kBinsAtOnce); first < bins; first = taken.fetch_add(kBinsAtOnce)) {
+        InterruptCheck::poll();
+        for (std::int64_t bin = first; bin < std::min(first + kBinsAtOnce, bins); ++bin) fill_bin(bin);
+      }
+    });
   }
 
   void recur(const RunState& state, const Extents& x) const {

@@ -8,6 +8,7 @@
 
 #include "base/fail.h"
 #include "ir/fold.h"
+#include "steppe/interrupt.h"
 
 namespace steppe {
 namespace {
@@ -111,6 +112,7 @@ Builder::Builder(Graph& graph, std::vector<std::int64_t> guards) : graph_(graph)
 }
 
 Value Builder::add(Primitive primitive, Values inputs, DType dtype, Shape shape, std::vector<Expr> elements) {
+  InterruptCheck::poll();
   for (Dim& dim : shape) dim = assume_at_least(dim, 0);
   Node node{std::move(primitive), std::move(inputs), dtype, std::move(shape), std::move(elements), sources_};
   const bool is_control = node.is_marker() || node.is<prim::Yield, prim::Merge, prim::Carried>();

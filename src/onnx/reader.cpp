@@ -8,6 +8,7 @@
 #include "onnx/foreign_formats.h"
 #include "onnx/schema.h"
 #include "onnx/wire.h"
+#include "steppe/interrupt.h"
 
 namespace steppe::onnx {
 namespace {
@@ -159,6 +160,7 @@ AttributeProto read_attribute(std::string_view bytes, Storage& storage, int dept
 
 void append_node(std::string_view bytes, GraphProto& graph, Storage& storage, int depth) {
   NodeProto node{.encoded = bytes};
+  InterruptCheck::poll();
   for (Fields fields(bytes); fields.next();) {
     switch (fields.tag()) {
       case node_field::kInput:

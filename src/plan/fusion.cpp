@@ -8,6 +8,7 @@
 #include "plan/operands.h"
 #include "plan/regions.h"
 #include "plan/special.h"
+#include "steppe/interrupt.h"
 
 namespace steppe {
 namespace {
@@ -170,6 +171,7 @@ class Fuser {
   }
 
   void decide(Value value) {
+    InterruptCheck::poll();
     Role& role = roles_[value->id];
     const int region = region_[value->id];
     if (region < 0 && !role.is_stored && may_inline(value)) {

@@ -9,6 +9,7 @@
 #include "plan/indexing.h"
 #include "plan/operands.h"
 #include "plan/special.h"
+#include "steppe/interrupt.h"
 
 namespace steppe {
 namespace {
@@ -256,6 +257,7 @@ class Placer {
   }
 
   void settle(Value value) {
+    InterruptCheck::poll();
     const Role& role = roles_[value->id];
     std::vector<Placement>& homes = homes_[value->id];
     if (is_uploaded(value)) traffic_.uploads[add_home(value, value.dtype(), false).buffer] = value;

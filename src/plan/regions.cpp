@@ -6,6 +6,7 @@
 #include "ir/stored_order.h"
 #include "plan/indexing.h"
 #include "plan/special.h"
+#include "steppe/interrupt.h"
 
 namespace steppe {
 namespace {
@@ -131,6 +132,7 @@ std::vector<Kernel> grow_regions(const Graph& graph, const std::vector<Values>& 
   Grower grower(graph, users);
   std::vector<Kernel> kernels;
   for (const Value head : anchors) {
+    InterruptCheck::poll();
     if (!grower.is_claimed(head)) kernels.push_back(grower.grow(head, target.is_gpu() ? kMaxRegionNodes : 1));
   }
   for (const Value head : specials) kernels.push_back(grower.grow(head, 1));

@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "plan/special.h"
+#include "steppe/interrupt.h"
 
 namespace steppe {
 namespace {
@@ -57,6 +58,7 @@ class StepList {
       : plan_(plan), traffic_(traffic), steps_(steps) {}
 
   void add(Step step, const std::vector<int>& reads = {}) {
+    InterruptCheck::poll();
     for (const int buffer : reads) {
       first_use_.emplace(buffer, steps_.size());
       last_use_[buffer] = steps_.size();

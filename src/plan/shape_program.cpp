@@ -6,6 +6,7 @@
 
 #include "base/fail.h"
 #include "ir/range.h"
+#include "steppe/interrupt.h"
 
 namespace steppe {
 namespace {
@@ -40,6 +41,7 @@ Range range_of_atom(const ExprNode& atom, const std::array<Range, kMaxAtomOperan
 
 Slot ShapeProgram::add(const Expr& expr) {
   if (const auto found = slots_.find(expr); found != slots_.end()) return found->second;
+  InterruptCheck::poll();
   expect(!expr.has(Origin::kLocal), "an expression for the host has no symbol of a kernel");
   const ExprNode* node = expr.node();
   Slot slot = 0;

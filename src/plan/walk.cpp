@@ -33,6 +33,7 @@ class Walker {
     }
     for (std::size_t at = 0; at < steps_.size(); at = next_) {
       next_ = at + 1;
+      InterruptCheck::poll();
       const Step& step = steps_[at];
       if (waits_for_earlier_steps(step)) buffers_.collect();
       for (const int buffer : step.allocates) buffers_.allocate(buffer);
@@ -93,7 +94,6 @@ class Walker {
   }
 
   void act(const step::Turn& turn) {
-    InterruptCheck::poll();
     next_ = (frame_.values[turn.condition] != 0 ? turn.first : turn.last) + 1;
     const std::vector<std::int64_t> values = frame_.values.all(turn.values);
     for (std::size_t i = 0; i < values.size(); ++i) frame_.values.set_symbol(turn.symbols[i], values[i]);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "base/interrupt.h"
 #include "onnx/model.h"
 #include "onnx/random_key.h"
 #include "plan/walk.h"
@@ -103,7 +104,8 @@ std::shared_ptr<const PlanCache::Entry> PlanCache::find(const Request& request) 
 
 std::shared_ptr<const PlanCache::Entry> PlanCache::find_or_make(const Request& request) {
   if (auto entry = find(request)) return entry;
-  const std::lock_guard lock(making_);
+  std::unique_lock lock(making_, std::defer_lock);
+  sleep_until([&] { return lock.try_lock(); });  // Another thread may be compiling.
   if (auto entry = find(request)) return entry;
   try {
     auto entry = with_all_memory([&] { return make(request); });

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "base/interrupt.h"
 #include "onnx/model.h"
 #include "passes/exact_products.h"
 #include "passes/passes.h"
@@ -33,7 +34,8 @@ std::unique_ptr<Graph> import_tied_if_possible(const onnx::Model& model, onnx::A
 
 Plan specialise(const onnx::Model& model, const onnx::Assumptions& assumptions, const Target& target) {
   model.storage.require_unchanged();
-  std::unique_ptr<Graph> graph = import_tied_if_possible(model, assumptions);
+  std::unique_ptr<Graph> graph;
+  with_wrapped_interrupts([&] { graph = import_tied_if_possible(model, assumptions); });
   Target own = target;
   own.source_precisions = source_precisions(model, *graph, target);
   keep_coordinates_exact(*graph, own);
