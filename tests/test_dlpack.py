@@ -46,6 +46,13 @@ class Foreign:
         return capsule
 
 
+class LikeTensorFlow(Foreign):
+    def __dlpack__(self, *, stream=None, max_version=None):
+        if stream is not None:
+            raise RuntimeError("it takes no stream")
+        return super().__dlpack__()
+
+
 VIEWS = {
     "dense": lambda x: x,
     "offset": lambda x: x[1:, 1:2],
@@ -117,6 +124,16 @@ def test_bound_tensors_are_shared_and_each_run_follows_their_stream(device):
         session.run_with_iobinding(binding)
         assert_close([target.memory.numpy()], [-scale * X])
     assert source.streams == target.streams == ([1] * 4 if device == "cuda" else [None])
+
+
+def test_a_library_that_takes_no_stream_feeds_runs_and_bindings(device):
+    session, source = open_session(NEGATE, device), LikeTensorFlow(X, device)
+    assert_close(session.run(None, {"x": source}), [-X])
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("x", OrtValue.from_dlpack(source))
+    binding.bind_output("y")
+    session.run_with_iobinding(binding)
+    assert_close(binding.copy_outputs_to_cpu(), [-X])
 
 
 def test_a_value_keeps_its_tensor_alive_and_no_longer():

@@ -56,6 +56,11 @@ def capsule(value: Any, stream: int | None, max_version: tuple[int, int] | None 
         return value.__dlpack__(stream=stream, max_version=max_version)
     except TypeError:  # It is older than DLPack 1.0.
         return value.__dlpack__(stream=stream)
+    except RuntimeError:
+        if stream != DEFAULT_STREAM or _is_pytorch(value):
+            raise
+        # TensorFlow takes no stream but None. That too means the default one in DLPack, but not to PyTorch.
+        return capsule(value, None, max_version)
 
 
 def _stream_to_ask_for(value: object) -> int | None:
