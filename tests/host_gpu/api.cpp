@@ -2,6 +2,7 @@
 #include "api.h"
 
 #include <cstdio>
+#include <cstdlib>
 #include <mutex>
 
 // ThreadSanitizer's, and null without it.
@@ -98,6 +99,12 @@ CUresult call(const std::function<void()>& body) {
   return last_code = refusal.code;
 }
 
+int emulated_driver_version() {
+  static const char* const setting = std::getenv("STEPPE_HOST_DRIVER");
+  static const int version = setting != nullptr ? std::stoi(setting) : CUDA_VERSION;
+  return version;
+}
+
 int current_device() {
   if (context == 0) refuse(CUDA_ERROR_INVALID_CONTEXT, "this thread has no current context");
   return static_cast<int>(context - 1);
@@ -116,7 +123,7 @@ CUresult cuInit(unsigned /*flags*/) {
 }
 
 CUresult cuDriverGetVersion(int* version) {
-  return call([&] { *version = CUDA_VERSION; });
+  return call([&] { *version = emulated_driver_version(); });
 }
 
 CUresult cuGetErrorString(CUresult error, const char** text) {
@@ -152,6 +159,13 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* retained, CUdevice device) {
 
 CUresult cuCtxGetCurrent(CUcontext* current) {
   return call([&] { *current = reinterpret_cast<CUcontext>(context); });
+}
+
+CUresult cuCtxGetFlags(unsigned* flags) {
+  return call([&] {
+    current_device();
+    *flags = CU_CTX_SCHED_AUTO;
+  });
 }
 
 CUresult cuCtxSetCurrent(CUcontext current) {

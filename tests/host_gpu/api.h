@@ -33,6 +33,9 @@ void require(bool holds, fmt::format_string<Args...> format, Args&&... args) {
 /// Runs `body` under the one lock, and turns a refusal into its code. cuGetErrorString then gives the reason.
 CUresult call(const std::function<void()>& body);
 
+/// $STEPPE_HOST_DRIVER, such as 12000 for CUDA 12.0, or else the version of the headers.
+int emulated_driver_version();
+
 /// Both refuse when the thread has no current context.
 int current_device();
 const Chip& current_chip();

@@ -7,12 +7,11 @@
 namespace steppe::host_gpu {
 namespace {
 
-// The figures of a T4, an A100, an L4 and an H100, so that the cost model picks the tiles it would pick there.
+// The figures of a T4, an A100, an L4, an H100 and a B300, so that the cost model picks the tiles it would pick there.
 constexpr Chip kKnown[] = {
-    {"sm_75", 75, 40, 1024, 64 << 10, 0, 4 << 20},
-    {"sm_80", 80, 108, 2048, 164 << 10, 1024, 40 << 20},
-    {"sm_89", 89, 58, 1536, 100 << 10, 1024, 48 << 20},
-    {"sm_90", 90, 132, 2048, 228 << 10, 1024, 50 << 20},
+    {"sm_75", 75, 40, 1024, 64 << 10, 0, 4 << 20},          {"sm_80", 80, 108, 2048, 164 << 10, 1024, 40 << 20},
+    {"sm_89", 89, 58, 1536, 100 << 10, 1024, 48 << 20},     {"sm_90", 90, 132, 2048, 228 << 10, 1024, 50 << 20},
+    {"sm_103", 103, 160, 2048, 228 << 10, 1024, 126 << 20},
 };
 
 std::vector<Chip> read_chips() {

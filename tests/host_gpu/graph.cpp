@@ -1,4 +1,5 @@
 // Graphs of kernels. They run in the order that the nodes were added, and the access checks report a missing edge.
+#include "capture.h"
 #include "launch.h"
 #include "stream.h"
 
@@ -116,6 +117,7 @@ CUresult cuGraphCreate(CUgraph* graph, unsigned /*flags*/) {
 
 CUresult cuGraphDestroy(CUgraph graph) {
   return call([&] {
+    require_capture_allows("cuGraphDestroy");
     for (const Node& node : *Graphs::find(graph)) Nodes::remove(node.handle);
     Graphs::remove(graph);
   });
@@ -179,6 +181,7 @@ CUresult cuGraphKernelNodeSetAttribute(CUgraphNode node, CUkernelNodeAttrID attr
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* instance, CUgraph graph, unsigned long long /*flags*/) {
   return call([&] {
+    require_capture_allows("cuGraphInstantiateWithFlags");
     current_device();
     *instance = Instances::add(std::make_shared<Graph>(with_bodies(*Graphs::find(graph))));
   });
@@ -198,6 +201,7 @@ CUresult cuGraphExecKernelNodeSetParams(CUgraphExec instance, CUgraphNode node, 
 
 CUresult cuGraphUpload(CUgraphExec instance, CUstream stream) {
   return call([&] {
+    require_capture_allows("cuGraphUpload");
     Instances::find(instance);
     enqueue(stream, [] {});
   });
@@ -208,5 +212,8 @@ CUresult cuGraphLaunch(CUgraphExec instance, CUstream stream) {
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec instance) {
-  return call([&] { Instances::remove(instance); });
+  return call([&] {
+    require_capture_allows("cuGraphExecDestroy");
+    Instances::remove(instance);
+  });
 }

@@ -1,17 +1,25 @@
 // Modules, functions and launches.
 #include "launch.h"
 
+#include <algorithm>
 #include <atomic>
+#include <thread>
 
+#include "capture.h"
 #include "program.h"
 #include "stream.h"
 
 namespace steppe::host_gpu {
 namespace {
 
-constexpr unsigned kMostParameterBytes = 32764;
+unsigned most_parameter_bytes() { return emulated_driver_version() < 12010 ? 4096 : 32764; }
+
+/// Of blocks that each need a multiprocessor to themselves. Smaller blocks are held to it too.
+unsigned largest_cluster(const Chip& chip) { return std::min<unsigned>(kMostBlocksInCluster, chip.multiprocessors); }
 
 std::atomic<std::int64_t> launches_before_refusal = -1;
+/// The first launch from any other thread fails, unless this is no thread.
+std::atomic<std::thread::id> spared_thread;
 
 struct Module {
   Program program;
@@ -49,7 +57,7 @@ Grid make_grid(const CUDA_KERNEL_NODE_PARAMS& launch) {
           "{} has {} threads in a block, and is compiled for {}", grid.name, threads, grid.entry->most_threads);
   require(grid.shared_bytes <= function.most_shared_bytes, "{} wants {} bytes of shared memory, and is allowed {}",
           grid.name, grid.shared_bytes, function.most_shared_bytes);
-  require(grid.entry->parameter_bytes <= kMostParameterBytes, "the parameter of {} is too large", grid.name);
+  require(grid.entry->parameter_bytes <= most_parameter_bytes(), "the parameter of {} is too large", grid.name);
   require(launch.kernelParams && !launch.extra, "only kernelParams is emulated");
   const auto* parameter = static_cast<const std::byte*>(launch.kernelParams[0]);
   grid.parameter.assign(parameter, parameter + grid.entry->parameter_bytes);
@@ -58,7 +66,7 @@ Grid make_grid(const CUDA_KERNEL_NODE_PARAMS& launch) {
 
 void set_cluster(Grid& grid, Index3 extents) {
   const unsigned size = extents.x * extents.y * extents.z;
-  if (grid.chip->capability < 90 || size == 0 || size > kMostBlocksInCluster || grid.blocks.x % extents.x != 0 ||
+  if (grid.chip->capability < 90 || size == 0 || size > largest_cluster(*grid.chip) || grid.blocks.x % extents.x != 0 ||
       grid.blocks.y % extents.y != 0 || grid.blocks.z % extents.z != 0) {
     refuse(CUDA_ERROR_INVALID_CLUSTER_SIZE, "{} cannot split a grid of {}x{}x{} into clusters of {}x{}x{}",
            grid.chip->name, grid.blocks.x, grid.blocks.y, grid.blocks.z, extents.x, extents.y, extents.z);
@@ -72,6 +80,7 @@ using namespace steppe::host_gpu;
 
 CUresult cuModuleLoadData(CUmodule* handle, const void* image) {
   return call([&] {
+    require_capture_allows("cuModuleLoadData");
     auto module = std::make_shared<Module>(Module{unpack(image), &current_chip()});
     const int built_for = module->program.capability;
     if (built_for / 10 != module->chip->capability / 10 || built_for > module->chip->capability) {
@@ -83,6 +92,7 @@ CUresult cuModuleLoadData(CUmodule* handle, const void* image) {
 
 CUresult cuModuleUnload(CUmodule handle) {
   return call([&] {
+    require_capture_allows("cuModuleUnload");
     for (const auto& [name, function] : Modules::find(handle)->functions) Functions::remove(function);
     Modules::remove(handle);
   });
@@ -116,12 +126,31 @@ CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute attribute, i
   });
 }
 
+CUresult cuOccupancyMaxPotentialClusterSize(int* blocks, CUfunction handle, const CUlaunchConfig* config) {
+  return call([&] {
+    const Function& function = *Functions::find(handle);
+    require(current_chip().capability >= 90, "{} has no clusters", current_chip().name);
+    require(config->sharedMemBytes <= function.most_shared_bytes, "{} is allowed less shared memory", function.name);
+    *blocks = static_cast<int>(largest_cluster(current_chip()));
+  });
+}
+
+/// For tests: the next launch on a stream by any thread but the caller fails. Without `wanted`, none does.
+extern "C" [[gnu::visibility("default")]] void refuse_launch_on_another_thread(bool wanted) {
+  spared_thread = wanted ? std::this_thread::get_id() : std::thread::id();
+}
+
 /// For tests: of the launches on streams from now on, the one after this many fails.
 extern "C" [[gnu::visibility("default")]] void refuse_launch_after(int launches) { launches_before_refusal = launches; }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters, void** extra) {
   return call([&] {
     if (launches_before_refusal-- == 0) refuse(CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, "a test asked for a refusal");
+    if (const std::thread::id spared = spared_thread;
+        spared != std::thread::id() && spared != std::this_thread::get_id()) {
+      spared_thread = std::thread::id();
+      refuse(CUDA_ERROR_LAUNCH_TIMEOUT, "a test asked for a refusal on another thread");
+    }
     Grid grid = make_grid({function, config->gridDimX, config->gridDimY, config->gridDimZ, config->blockDimX,
                            config->blockDimY, config->blockDimZ, config->sharedMemBytes, parameters, extra});
     bool overlaps = false;

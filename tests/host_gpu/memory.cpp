@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "api.h"
+#include "capture.h"
 #include "regions.h"
 #include "stream.h"
 
@@ -86,19 +87,31 @@ CUresult cuDeviceTotalMem(std::size_t* bytes, CUdevice /*device*/) {
 }
 
 CUresult cuMemAlloc(CUdeviceptr* address, std::size_t bytes) {
-  return call([&] { *address = allocate(bytes, Region::Kind::kDevice); });
+  return call([&] {
+    require_capture_allows("cuMemAlloc");
+    *address = allocate(bytes, Region::Kind::kDevice);
+  });
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
-  return call([&] { release(address, Region::Kind::kDevice); });
+  return call([&] {
+    require_capture_allows("cuMemFree");
+    release(address, Region::Kind::kDevice);
+  });
 }
 
 CUresult cuMemHostAlloc(void** address, std::size_t bytes, unsigned /*flags*/) {
-  return call([&] { *address = reinterpret_cast<void*>(allocate(bytes, Region::Kind::kPinned)); });
+  return call([&] {
+    require_capture_allows("cuMemHostAlloc");
+    *address = reinterpret_cast<void*>(allocate(bytes, Region::Kind::kPinned));
+  });
 }
 
 CUresult cuMemFreeHost(void* address) {
-  return call([&] { release(reinterpret_cast<CUdeviceptr>(address), Region::Kind::kPinned); });
+  return call([&] {
+    require_capture_allows("cuMemFreeHost");
+    release(reinterpret_cast<CUdeviceptr>(address), Region::Kind::kPinned);
+  });
 }
 
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
@@ -142,6 +155,7 @@ CUresult cuMemAddressReserve(CUdeviceptr* address, std::size_t bytes, std::size_
 
 CUresult cuMemAddressFree(CUdeviceptr address, std::size_t bytes) {
   return call([&] {
+    require_capture_allows("cuMemAddressFree");
     const auto found = ledger.reservations.find(address);
     require(found != ledger.reservations.end() && found->second.first == bytes, "no such reservation");
     require(ledger.mappings.lower_bound(address) == ledger.mappings.lower_bound(address + bytes), "it is still mapped");
@@ -153,6 +167,7 @@ CUresult cuMemAddressFree(CUdeviceptr address, std::size_t bytes) {
 CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t bytes, const CUmemAllocationProp* properties,
                      unsigned long long /*flags*/) {
   return call([&] {
+    require_capture_allows("cuMemCreate");
     require_pages(0, bytes);
     require(properties->type == CU_MEM_ALLOCATION_TYPE_PINNED, "the allocation's type is not set");
     require(properties->location.type == CU_MEM_LOCATION_TYPE_DEVICE, "the allocation is not on a device");
@@ -172,6 +187,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
 CUresult cuMemMap(CUdeviceptr address, std::size_t bytes, std::size_t offset, CUmemGenericAllocationHandle handle,
                   unsigned long long /*flags*/) {
   return call([&] {
+    require_capture_allows("cuMemMap");
     Physical& physical = *Physicals::find(handle);
     require_pages(address, bytes);
     require(offset == 0 && bytes == physical.size, "an allocation must be mapped whole");
@@ -192,6 +208,7 @@ CUresult cuMemMap(CUdeviceptr address, std::size_t bytes, std::size_t offset, CU
 
 CUresult cuMemSetAccess(CUdeviceptr address, std::size_t bytes, const CUmemAccessDesc* access, std::size_t count) {
   return call([&] {
+    require_capture_allows("cuMemSetAccess");
     require(count == 1 && access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE, "only full access is emulated");
     for_each_mapping(address, bytes, [](CUdeviceptr begin, Physical physical) {
       if (find_region(begin)) return;
@@ -204,6 +221,7 @@ CUresult cuMemSetAccess(CUdeviceptr address, std::size_t bytes, const CUmemAcces
 // Unlike cuMemFree, it does not wait for work that still uses the memory.
 CUresult cuMemUnmap(CUdeviceptr address, std::size_t bytes) {
   return call([&] {
+    require_capture_allows("cuMemUnmap");
     for_each_mapping(address, bytes, [](CUdeviceptr begin, Physical physical) {
       remove_region(begin);
       madvise(reinterpret_cast<void*>(begin), physical.size, MADV_DONTNEED);

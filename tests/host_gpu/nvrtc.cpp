@@ -3,16 +3,36 @@
 #pragma GCC visibility pop
 
 #include <algorithm>
+#include <chrono>
+#include <cstdio>
 #include <cstring>
 #include <nlohmann/json.hpp>
+#include <thread>
 
 #include "api.h"
+#include "base/system.h"
 #include "program.h"
 
 namespace steppe::host_gpu {
 namespace {
 
-constexpr int kArchitectures[] = {75, 80, 86, 87, 89, 90};
+/// A copy of this library that is named as libnvrtc.so.12.8 is poses as that version. Otherwise it is one that no real
+/// release has, so that the kernel cache keeps the two kinds of image apart.
+std::pair<int, int> posed_version() {
+  static const std::string name = file_holding(reinterpret_cast<const void*>(&posed_version)).filename();
+  std::pair version(emulated_driver_version() / 1000, 99);
+  std::sscanf(name.c_str(), "libnvrtc.so.%d.%d", &version.first, &version.second);
+  return version;
+}
+
+std::vector<int> architectures_known() {
+  std::vector<int> known{70, 75, 80, 86, 87, 89, 90};
+  if (posed_version() >= std::pair(12, 8)) known.insert(known.end(), {100, 120});
+  if (posed_version() >= std::pair(12, 9)) known.insert(known.end(), {103, 121});
+  // A chip that does not exist stands for those that are newer than Steppe.
+  if (posed_version() >= std::pair(13, 0)) known.insert(known.end(), {110, 990});
+  return known;
+}
 
 struct Compilation {
   Program program;
@@ -24,6 +44,9 @@ Compilation& compilation_of(nvrtcProgram handle) { return *reinterpret_cast<Comp
 
 void take_option(std::string_view option, Program& program) {
   if (option.starts_with("-D")) program.definitions.emplace_back(option);
+  // For tests: a long compilation that nothing can cancel.
+  if (option.starts_with("--sleep="))
+    std::this_thread::sleep_for(std::chrono::milliseconds(std::stoi(std::string(option.substr(8)))));
   const std::size_t chip = option.find("=sm_");
   if (chip == std::string_view::npos) return;
   program.capability = std::stoi(std::string(option.substr(chip + 4)));
@@ -56,22 +79,20 @@ Program unpack(const void* image) {
 
 using namespace steppe::host_gpu;
 
-// No real release has this version, so the kernel cache keeps the two kinds of image apart.
 nvrtcResult nvrtcVersion(int* major, int* minor) {
-  *major = CUDA_VERSION / 1000;
-  *minor = 99;
+  std::tie(*major, *minor) = posed_version();
   return NVRTC_SUCCESS;
 }
 
 const char* nvrtcGetErrorString(nvrtcResult result) { return result == NVRTC_SUCCESS ? "success" : "invalid option"; }
 
 nvrtcResult nvrtcGetNumSupportedArchs(int* count) {
-  *count = std::size(kArchitectures);
+  *count = static_cast<int>(architectures_known().size());
   return NVRTC_SUCCESS;
 }
 
 nvrtcResult nvrtcGetSupportedArchs(int* architectures) {
-  std::copy(std::begin(kArchitectures), std::end(kArchitectures), architectures);
+  std::ranges::copy(architectures_known(), architectures);
   return NVRTC_SUCCESS;
 }
 

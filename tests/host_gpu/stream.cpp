@@ -1,13 +1,25 @@
 #include "stream.h"
 
+#include <atomic>
+#include <chrono>
 #include <cstring>
 #include <optional>
+#include <thread>
 #include <utility>
 
+#include "capture.h"
 #include "regions.h"
 
 namespace steppe::host_gpu {
 namespace {
+
+std::atomic<std::chrono::steady_clock::time_point> stall_end;
+
+bool is_stalled() { return std::chrono::steady_clock::now() < stall_end.load(); }
+
+void sit_out_stall() {
+  while (is_stalled()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
 
 struct Stream {
   struct Work {
@@ -16,6 +28,7 @@ struct Stream {
   };
 
   void advance_to(std::uint64_t position) {
+    if (done < position && is_blocking) sit_out_stall();
     for (; done < position; ++done) {
       const Work work = std::move(queue.front());
       queue.pop_front();
@@ -39,10 +52,18 @@ struct Stream {
     throw *std::exchange(failure, std::nullopt);
   }
 
+  /// A query does the work as a wait would, unless the GPU is stalled.
+  void query(std::uint64_t position) {
+    if (position > done && is_blocking && is_stalled()) refuse(CUDA_ERROR_NOT_READY, "the work has not ended");
+    wait_until(position);
+  }
+
   std::uint64_t end() const { return done + queue.size(); }
 
   /// -1 for the default stream, which serves every device.
   int device = -1;
+  /// It follows the default stream.
+  bool is_blocking = true;
   std::deque<Work> queue;
   std::uint64_t done = 0;
   std::optional<Refusal> failure;
@@ -101,8 +122,11 @@ void finish_all_streams() {
 
 using namespace steppe::host_gpu;
 
-CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
-  return call([&] { *stream = Streams::add(std::make_shared<Stream>(Stream{.device = current_device()})); });
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+  return call([&] {
+    *stream = Streams::add(
+        std::make_shared<Stream>(Stream{.device = current_device(), .is_blocking = flags != CU_STREAM_NON_BLOCKING}));
+  });
 }
 
 CUresult cuStreamDestroy(CUstream handle) {
@@ -115,13 +139,36 @@ CUresult cuStreamDestroy(CUstream handle) {
 
 CUresult cuStreamSynchronize(CUstream handle) {
   return call([&] {
+    require_capture_allows("cuStreamSynchronize");
     Stream& stream = *find_stream(handle);
     stream.wait_until(stream.end());
   });
 }
 
+/// For tests: blocking streams do no work for this long, as behind a slow kernel on the default stream.
+extern "C" [[gnu::visibility("default")]] void stall_for_milliseconds(int count) {
+  stall_end = std::chrono::steady_clock::now() + std::chrono::milliseconds(count);
+}
+
+CUresult cuStreamQuery(CUstream handle) {
+  return call([&] {
+    require_capture_allows("cuStreamQuery");
+    Stream& stream = *find_stream(handle);
+    stream.query(stream.end());
+  });
+}
+
+CUresult cuEventQuery(CUevent handle) {
+  return call([&] {
+    require_capture_allows("cuEventQuery");
+    const Event& event = *Events::find(handle);
+    if (event.stream) event.stream->query(event.position);
+  });
+}
+
 CUresult cuCtxSynchronize() {
   return call([] {
+    require_no_capture("cuCtxSynchronize");
     current_device();
     finish_all_streams();
   });
@@ -144,6 +191,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 
 CUresult cuEventSynchronize(CUevent handle) {
   return call([&] {
+    require_capture_allows("cuEventSynchronize");
     const Event& event = *Events::find(handle);
     if (event.stream) event.stream->wait_until(event.position);
   });
