@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -88,6 +89,23 @@ def test_a_refused_launch_is_named_and_leaves_the_next_run_right(device, monkeyp
     for launches in (0, 60, 150, LAYERS - 1):
         assert complaint(helped, launches) == complaint(alone, launches)
         assert_close(helped.run(None, feed(3)), expected, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not EMULATED_CHIPS, reason="only the emulator refuses a launch when asked to")
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="there is no core for a second thread")
+def test_a_refusal_that_the_thread_meets_keeps_its_cause(device, monkeypatch):
+    monkeypatch.setenv("STEPPE_NO_GRAPHS", "1")
+    session = open_session(GATHER, device)
+    refuse = ctypes.CDLL(os.environ["STEPPE_CUDA_DRIVER"]).refuse_launch_on_another_thread
+    deadline = time.monotonic() + 120
+    refuse(True)
+    try:
+        with raises(errors.EPFail, "a test asked for a refusal on another thread"):
+            while time.monotonic() < deadline:  # A run does not wait for the thread to wake.
+                session.run(None, feed(3))
+    finally:
+        refuse(False)
+    assert_close(session.run(None, feed(3)), onnxruntime_outputs(GATHER, feed(3)))
 
 
 def cores_of_threads():

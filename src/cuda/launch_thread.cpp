@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/system.h"
+#include "steppe/interrupt.h"
 
 namespace steppe::cuda {
 namespace {
@@ -31,9 +32,9 @@ LaunchThread::Lease LaunchThread::try_to_lease(const Gpu& gpu, CUstream stream, 
 
 void LaunchThread::Release::operator()(LaunchThread* thread) const noexcept {
   thread->is_dropping_ = true;
-  thread->empty_queue();
+  while (!thread->help_with_queue()) continue;
   thread->is_dropping_ = false;
-  thread->refusal_ = CUDA_SUCCESS;
+  thread->refusal_ = nullptr;
   thread->is_leased_ = false;
 }
 
@@ -50,14 +51,14 @@ bool LaunchThread::take(const Call& call) {
 }
 
 void LaunchThread::flush() {
-  empty_queue();
-  if (refusal_ != CUDA_SUCCESS) complain_(refusal_, refused_);
+  // When the driver's queue is full, each launch waits for a kernel to end.
+  while (!help_with_queue()) InterruptCheck::poll();
+  if (refusal_) std::rethrow_exception(refusal_);
 }
 
-void LaunchThread::empty_queue() noexcept {
-  while (submitted_ != taken_) {
-    if (!try_to_submit()) std::this_thread::yield();
-  }
+bool LaunchThread::help_with_queue() noexcept {
+  if (submitted_ != taken_ && !try_to_submit()) std::this_thread::yield();
+  return submitted_ == taken_;
 }
 
 bool LaunchThread::try_to_submit() noexcept {
@@ -66,10 +67,13 @@ bool LaunchThread::try_to_submit() noexcept {
   if (const std::uint64_t end = taken_; submitted_ != end) {
     const UsingGpu scope(*gpu_);
     for (std::uint64_t next = submitted_; next != end; submitted_ = ++next) {
-      if (refusal_ != CUDA_SUCCESS || is_dropping_) continue;
+      if (refusal_ || is_dropping_) continue;
       Call& call = ring_[next % ring_.size()];
-      refusal_ = submit(call, stream_);
-      if (refusal_ != CUDA_SUCCESS) std::swap(refused_, call);
+      try {
+        if (const CUresult result = submit(call, stream_); result != CUDA_SUCCESS) complain_(result, call);
+      } catch (...) {
+        refusal_ = std::current_exception();
+      }
     }
   }
   is_submitting_ = false;

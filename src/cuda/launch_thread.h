@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <memory>
 
@@ -16,7 +17,8 @@ namespace steppe::cuda {
 /// has one, which serves one run at a time. A run never waits for it to wake: until then it launches for itself.
 class LaunchThread {
  public:
-  /// Throws the error for a call that the driver refused.
+  /// Throws the error for a call that the driver refused. The thread that made the call runs this at once, since the
+  /// driver is asked for the cause, and `flush` rethrows it.
   using Complain = std::function<void(CUresult, const Call&)>;
   struct Release {
     /// Drops the calls that have not reached the driver.
@@ -35,7 +37,8 @@ class LaunchThread {
  private:
   LaunchThread();
   [[noreturn]] void serve();
-  void empty_queue() noexcept;
+  /// Returns whether the queue is now empty.
+  bool help_with_queue() noexcept;
   /// Returns false if there was nothing to do, or the other thread is doing it.
   bool try_to_submit() noexcept;
 
@@ -52,8 +55,7 @@ class LaunchThread {
   alignas(64) std::atomic<std::uint64_t> taken_ = 0;
   alignas(64) std::atomic<std::uint64_t> submitted_ = 0;
   std::atomic<bool> is_submitting_ = false;
-  CUresult refusal_ = CUDA_SUCCESS;
-  Call refused_;
+  std::exception_ptr refusal_;
   /// Last, since it uses the rest at once.
   HelperThreads helper_;
 };
