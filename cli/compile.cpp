@@ -21,7 +21,7 @@ void compile_command(const Arguments& arguments) {
     examples = all_cases(model.info(), arguments);
   const CompileSummary summary = compile_kernels(model, options, examples);
   print_table({{"For", fmt::format("{} in {}", fmt::join(summary.targets, ", "), name_of(options.precision))},
-               {"NVRTC", describe_nvrtc()},
+               {"NVRTC", fmt::format("{}", fmt::join(summary.compilers, ", "))},
                {"Cache", printable(summary.cache_dir.string())},
                {"Kernels",
                 fmt::format("{} compiled, {} there already", summary.kernels_compiled, summary.kernels_from_cache)}});

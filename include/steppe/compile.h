@@ -28,6 +28,8 @@ struct CompileSummary {
   /// Values of a call that the model's plan depends on. If there are any, only calls that agree on them with one of
   /// the examples are sure to compile nothing.
   std::vector<ExplainedReadback> guards;
+  /// The version and the file of each NVRTC that served a target.
+  std::vector<std::string> compilers;
 };
 
 /// Puts into the cache every kernel that a session of `model` needs, on any card with one of the chips and under any

@@ -65,6 +65,8 @@ class STEPPE_API Tensor {
   T* data_as() const {
     return static_cast<T*>(data_);
   }
+  /// Whether a copy of the tensor keeps its memory alive.
+  bool has_owner() const { return owner_ != nullptr; }
 
  private:
   DType dtype_ = DType::kFloat32;

@@ -107,15 +107,10 @@ struct Loan {
 
 void end_loan(void* pointer) noexcept {
   const std::unique_ptr<Loan> loan(static_cast<Loan*>(pointer));
-  if (!loan->waits_at_end) return;
-  try {
-    const Unlocked unlocked;
-    synchronize(loan->tensor.device());
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the GPU's next use reports what is wrong with it.
-  }
+  if (loan->waits_at_end) synchronize_before_next_use(loan->tensor.device());
 }
 
-/// An object whose `__dlpack__` makes capsules of the tensor. With `waits_at_end`, the memory is given up only after
+/// An object whose `__dlpack__` makes capsules of the tensor. With `waits_at_end`, the memory is used again only after
 /// the GPU's work: the borrower's stream may be gone by then, so waiting for that alone is not safe.
 template <class... Flags>
 nb::object lend_as(const Tensor& tensor, bool waits_at_end) {

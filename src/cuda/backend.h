@@ -49,6 +49,7 @@ struct KernelListing {
     std::string kind;           ///< "conv", "matmul", "attention", "row" or "element".
     std::string detail;         ///< Which implementation serves it, in a few words.
     bool needs_counts = false;  ///< The host waits for the counts before it launches this.
+    bool is_indirect = false;   ///< See `Routine::is_indirect`.
   };
   std::vector<Entry> kernels;     ///< One for each of `Plan::kernels`.
   std::int64_t compilations = 0;  ///< Distinct sources.

@@ -4,8 +4,8 @@
 #include <cstdlib>
 #include <deque>
 #include <mutex>
-#include <thread>
 
+#include "base/signals.h"
 #include "base/system.h"
 
 namespace steppe::cuda {
@@ -14,7 +14,7 @@ namespace {
 class Worker {
  public:
   Worker() {
-    std::thread([this] { serve(); }).detach();
+    start_background_thread([this] { serve(); }).detach();
   }
 
   void post(std::function<void()> job) {

@@ -1,21 +1,14 @@
-// NVIDIA's run-time compiler, opened at run time.
+// One compilation by NVRTC.
 #pragma once
 
-#include <filesystem>
 #include <string>
 #include <vector>
 
+#include "cuda/nvrtc_library.h"
+
 namespace steppe::cuda {
 
-struct NvrtcInfo {
-  int version = 0;  ///< 12040 for 12.4.
-  std::filesystem::path path;
-};
-
-/// Finds and opens an NVRTC that suits the driver, if there is one. Fails with the reason when it cannot.
-const NvrtcInfo& nvrtc_info();
-
-/// A file that sources include by its bare name.
+/// A file that sources include by its bare name. Both strings last as long as the process.
 struct Header {
   const char* name;
   const char* text;
@@ -26,8 +19,8 @@ struct Compilation {
   std::string log;
 };
 
-/// Safe to call from several threads at once.
-Compilation run_nvrtc(const std::string& text, const std::vector<Header>& headers,
+/// Safe to call from several threads at once. An interrupt ends the call at once, and NVRTC soon after.
+Compilation run_nvrtc(const Nvrtc& nvrtc, const std::string& text, const std::vector<Header>& headers,
                       const std::vector<std::string>& options);
 
 }  // namespace steppe::cuda

@@ -32,6 +32,9 @@ class GpuExecutable final : public Executable {
   }
 
   ~GpuExecutable() override {
+    const UsingGpu scope(*loaded_.gpu);
+    seats_.clear();
+    PendingWork::on(loaded_.gpu->index).drop_ended_runs();
     Pools& pools = shared_on<Pools>(*loaded_.gpu);
     pools.device.trim();
     pools.pinned.trim();
@@ -64,7 +67,7 @@ class GpuExecutable final : public Executable {
 
   void count(SessionStats& stats) const override {
     stats.kernels_compiled += loaded_.kernels_compiled;
-    stats.kernels_from_cache += static_cast<std::int64_t>(loaded_.modules->size()) - loaded_.kernels_compiled;
+    stats.kernels_from_cache += loaded_.kernels_from_cache;
     stats.weight_bytes += static_cast<std::int64_t>(weights_->bytes());
     const std::lock_guard lock(mutex_);
     stats.direct_runs += past_.direct_runs;
@@ -121,7 +124,7 @@ KernelListing list_kernels(Plan& plan, bool compile, const std::filesystem::path
   KernelListing listing;
   listing.compilations = static_cast<std::int64_t>(sources.size());
   for (const auto& routine : routines)
-    listing.kernels.push_back({routine->kind, routine->detail, routine->needs_counts});
+    listing.kernels.push_back({routine->kind, routine->detail, routine->needs_counts, routine->is_indirect});
   return listing;
 }
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "base/interrupt.h"
 #include "base/switches.h"
 
 namespace steppe::cuda {
@@ -28,6 +29,7 @@ ExecutionContext::ExecutionContext(const LoadedPlan& loaded, Frame frame, Budget
     : loaded_(loaded),
       plan_(loaded.plan),
       pools_(shared_on<Pools>(*loaded.gpu)),
+      pending_(PendingWork::on(loaded.gpu->index)),
       sharing_(*loaded.gpu),
       frame_(std::move(frame)),
       stream_(*loaded.gpu),
@@ -36,6 +38,12 @@ ExecutionContext::ExecutionContext(const LoadedPlan& loaded, Frame frame, Budget
       launcher_(loaded, frame_, stream_),
       graphs_(*loaded.gpu, loaded.modules, loaded.launches_per_run, callers_buffers(loaded)) {
   frame_.values.fetch_counts_with([this] { return fetch_counts(); });
+}
+
+// The kernels of an interrupted run may still be using its memory.
+ExecutionContext::~ExecutionContext() {
+  const UsingGpu scope(*loaded_.gpu);
+  stream_.abandon();
 }
 
 Frame ExecutionContext::set_up(Weights& weights) {
@@ -56,6 +64,14 @@ Frame ExecutionContext::set_up(Weights& weights) {
 
 std::vector<Tensor> ExecutionContext::run(const std::vector<Tensor>& inputs,
                                           const std::vector<Destination>& destinations) {
+  pending_.wait();
+  std::vector<Tensor> results;
+  with_wrapped_interrupts([&] { results = run_steps(inputs, destinations); });
+  return results;
+}
+
+std::vector<Tensor> ExecutionContext::run_steps(const std::vector<Tensor>& inputs,
+                                                const std::vector<Destination>& destinations) {
   launched_ = nullptr;
   bind_inputs(plan_, inputs, frame_);
   key_.clear();
@@ -91,6 +107,9 @@ std::vector<Tensor> ExecutionContext::run(const std::vector<Tensor>& inputs,
     send_outputs();
     stream_.wait();
     launcher_.raise_any_failure();
+  } catch (const Interrupted&) {
+    leave_running(inputs);
+    throw;
   } catch (...) {
     stream_.abandon();
     results_.clear();
@@ -100,6 +119,24 @@ std::vector<Tensor> ExecutionContext::run(const std::vector<Tensor>& inputs,
   if (writes_trace && log == nullptr) stamping_->keep(key_, trace_of_last_run());
   ++(advice == GraphCache::Advice::kReplay ? graph_runs_ : direct_runs_);
   return std::exchange(results_, {});
+}
+
+// Nothing can stop the kernels that the driver has. The caller need not wait for them if all that they use can be kept
+// alive, and none of it is host memory that the caller may go on to use.
+void ExecutionContext::leave_running(const std::vector<Tensor>& inputs) {
+  launched_ = nullptr;
+  std::vector<Tensor> used = std::exchange(results_, {});
+  used.insert(used.end(), inputs.begin(), inputs.end());
+  const auto is_in_place = [](const Tensor& tensor) {
+    return tensor.device().is_cuda() || Stream::copies_in_place(tensor.data(), tensor.bytes());
+  };
+  const auto may_be_freed = [&](const Tensor& tensor) { return !tensor.has_owner() && is_in_place(tensor); };
+  const auto writes_host = [&](const Destination& to) {
+    return to.into && !to.into->device().is_cuda() && is_in_place(*to.into);
+  };
+  if (std::ranges::any_of(used, may_be_freed) || std::ranges::any_of(*destinations_, writes_host))
+    return stream_.abandon();
+  pending_.add_run(stream_.abandon_running(), std::move(used));
 }
 
 void ExecutionContext::launch_directly(bool records) {

@@ -6,6 +6,7 @@
 
 #include "cuda/graph_cache.h"
 #include "cuda/launcher.h"
+#include "cuda/pending_work.h"
 #include "cuda/pool.h"
 #include "cuda/sharing.h"
 #include "cuda/weights.h"
@@ -19,6 +20,7 @@ class ExecutionContext final : private Machine {
  public:
   /// `frame` is blank before the setup, and afterwards is what `set_up` returned.
   ExecutionContext(const LoadedPlan& loaded, Frame frame, Budget& budget);
+  ~ExecutionContext() override;
 
   /// Takes the setup steps, and returns a frame with the addresses of the weights.
   Frame set_up(Weights& weights);
@@ -39,6 +41,8 @@ class ExecutionContext final : private Machine {
   void end_branch() override { launcher_.end_branch(); }
   const std::int64_t* fetch_counts();
 
+  std::vector<Tensor> run_steps(const std::vector<Tensor>& inputs, const std::vector<Destination>& destinations);
+  void leave_running(const std::vector<Tensor>& inputs);
   std::byte* reach(Arena& arena, std::size_t end);
   void* stand_in(std::size_t bytes);
   void place_inputs(const std::vector<Tensor>& inputs);
@@ -55,6 +59,7 @@ class ExecutionContext final : private Machine {
   const LoadedPlan& loaded_;
   const Plan& plan_;
   Pools& pools_;
+  PendingWork& pending_;
   Sharing sharing_;
   Frame frame_;
   Stream stream_;

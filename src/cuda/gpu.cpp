@@ -33,6 +33,7 @@ const Gpu& open_gpu(int index) {
           .compute_capability = info.compute_capability,
           .shared_bytes_per_block = attribute_of(index, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
           .memory_bytes = info.memory_bytes};
+  const RelaxedCaptureMode capture_mode;
   check(driver().cuDevicePrimaryCtxRetain(&gpu.context, gpu.device), "make a context");
   return opened->emplace(index, gpu).first->second;
 }

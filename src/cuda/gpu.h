@@ -36,6 +36,22 @@ T& shared_on(const Gpu& gpu) {
   return made->try_emplace(gpu.index, gpu).first->second;
 }
 
+/// While the host program captures a stream, the driver forbids calls such as cuMemFree and cuStreamSynchronize, by
+/// default on every thread, and a forbidden call spoils the capture. Steppe's work is no part of any capture, so this
+/// lifts the ban for the calling thread. It does not make cuCtxSynchronize safe.
+class RelaxedCaptureMode {
+ public:
+  RelaxedCaptureMode() { started_driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCaptureMode(const RelaxedCaptureMode&) = delete;
+  RelaxedCaptureMode& operator=(const RelaxedCaptureMode&) = delete;
+  ~RelaxedCaptureMode() { started_driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+/// Surrounds every use of a GPU, on any thread.
+///
 /// Makes a GPU's context the thread's current one, and puts the caller's back afterwards. It never throws, so that
 /// destructors can use it: if it fails, so does the driver call that follows.
 class UsingGpu {
@@ -46,6 +62,7 @@ class UsingGpu {
   ~UsingGpu();
 
  private:
+  RelaxedCaptureMode capture_mode_;
   CUcontext previous_ = nullptr;
   bool switched_ = false;
 };

@@ -19,6 +19,7 @@
 #include "base/terminal.h"
 #include "base/text.h"
 #include "cuda/compiler.h"
+#include "steppe/interrupt.h"
 
 namespace steppe::cuda {
 namespace {
@@ -72,13 +73,13 @@ fs::path default_folder() {
   return user.empty() ? user : user / "steppe" / "kernels";
 }
 
-std::vector<std::string> options_for(int compute_capability) {
+std::vector<std::string> options_for(int compute_capability, const Nvrtc& nvrtc) {
   // Only the "a" target has wgmma. Diagnostic 177 is for unused variables, which generated code has.
   std::vector<std::string> options{
       fmt::format("-arch=sm_{}{}", compute_capability, compute_capability == 90 ? "a" : ""), "-std=c++17",
       "-default-device", "-diag-suppress=177"};
   // From 12.9 NVRTC would start the driver, to keep a second copy of each cubin in the driver's cache.
-  if (nvrtc_info().version >= 12090) options.emplace_back("-no-cache");
+  if (nvrtc.version >= 12090) options.emplace_back("-no-cache");
   std::istringstream more(switches::kNvrtcFlags.text());
   for (std::string option; more >> option;) options.push_back(option);
   return options;
@@ -87,10 +88,12 @@ std::vector<std::string> options_for(int compute_capability) {
 }  // namespace
 
 KernelCache::KernelCache(int compute_capability, fs::path folder)
-    : folder_(folder.empty() ? default_folder() : std::move(folder)), options_(options_for(compute_capability)) {
+    : nvrtc_(nvrtc_for(compute_capability)),
+      folder_(folder.empty() ? default_folder() : std::move(folder)),
+      options_(options_for(compute_capability, nvrtc_)) {
   // NVRTC does not give its patch level; the size of its file tells builds apart.
   std::error_code ignored;
-  toolchain_ = fmt::format("NVRTC {} ({} bytes) {}", nvrtc_info().version, fs::file_size(nvrtc_info().path, ignored),
+  toolchain_ = fmt::format("NVRTC {} ({} bytes) {}", nvrtc_.version, fs::file_size(nvrtc_.path, ignored),
                            fmt::join(options_, " "));
 }
 
@@ -109,6 +112,7 @@ std::vector<std::string> KernelCache::fetch(const std::vector<const KernelSource
   std::vector<std::string> cubins(sources.size());
   std::vector<Missing> missing;
   for (std::size_t i = 0; i < sources.size(); ++i) {
+    InterruptCheck::poll();
     std::string key = key_of(*sources[i]);
     if (std::optional<std::string> cubin = read(key)) {
       cubins[i] = std::move(*cubin);
@@ -154,7 +158,7 @@ std::optional<std::string> KernelCache::read(const std::string& key) const {
 }
 
 std::string KernelCache::compile(const KernelSource& source, const std::string& key) const {
-  Compilation result = run_nvrtc(source.text, headers_of(source), options_);
+  Compilation result = run_nvrtc(nvrtc_, source.text, headers_of(source), options_);
   const bool has_source = try_to_write(key + ".cu", source.text);
   if (result.cubin.empty()) {
     fail(ErrorKind::kInternal, "internal error: NVRTC rejected the kernel {}{}. Please report this.\n{}", source.entry,

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "cuda/nvrtc_library.h"
 #include "cuda/routine.h"
 
 namespace steppe::cuda {
@@ -35,6 +36,7 @@ class KernelCache {
   /// Returns whether the file was written.
   bool try_to_write(const std::string& name, const std::string& bytes) const;
 
+  const Nvrtc& nvrtc_;
   std::filesystem::path folder_;
   std::vector<std::string> options_;
   std::string toolchain_;

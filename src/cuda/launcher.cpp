@@ -2,8 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
+#include <cstring>
 
 #include "plan/index_range.h"
 
@@ -13,7 +15,13 @@ Launcher::Launcher(const LoadedPlan& loaded, Frame& frame, Stream& stream)
     : loaded_(loaded),
       frame_(frame),
       stream_(stream),
-      failure_(pinned_memory(*loaded.gpu, (loaded.plan.graph->symbol_count + 1) * sizeof(std::int64_t))) {}
+      failure_(pinned_memory(*loaded.gpu, (loaded.plan.graph->symbol_count + 1) * sizeof(std::int64_t))) {
+  std::size_t bytes = 0;
+  for (const LoadedPlan::LoadedKernel& kernel : loaded.kernels) {
+    if (kernel.routine->is_indirect) bytes = std::max(bytes, kernel.routine->argument_bytes);
+  }
+  if (bytes > 0) arguments_ = device_memory(*loaded.gpu, bytes, "a kernel's arguments");
+}
 
 void Launcher::begin(std::vector<Call>* record, Trace* trace) {
   record_ = record;
@@ -50,6 +58,8 @@ void Launcher::launch(const step::Launch& step) {
   require_narrow(loaded_.kernels[step.kernel].index_ranges, frame_.values);
   owes_wait_ = owes_wait_ || !step.independent;
   call_.kernel = step.kernel;
+  const bool is_indirect = loaded_.kernels[step.kernel].routine->is_indirect;
+  if (is_indirect) break_chain();
   // Kernels fetch weights before they wait, so none that is still making weights may be overlapped.
   call_.chained = loaded_.settings.chains && follows_kernel_ && !loaded_.plan.kernels[step.kernel].is_setup;
   call_.control = {.failure = failure_word(),
@@ -59,12 +69,20 @@ void Launcher::launch(const step::Launch& step) {
                    .phase = step.phase,
                    .counts = counts()};
   if (!loaded_.prepare(frame_, call_)) return;
+  if (is_indirect) upload_arguments();
 
   if (!only_records_) check_launch(stream_.launch(call_), call_);
   if (loaded_.settings.syncs) check_launch(driver().cuStreamSynchronize(stream_.handle()), call_);
   follows_kernel_ = true;
   owes_wait_ = false;
   if (record_ != nullptr) record_->push_back(call_);
+}
+
+void Launcher::upload_arguments() {
+  const std::vector<std::byte>& arguments = call_.launch.arguments;
+  const CUdeviceptr address = device_pointer(arguments_.get());
+  stream_.upload(arguments.data(), arguments_.get(), arguments.size());
+  std::memcpy(call_.launch.parameter.data(), &address, sizeof address);
 }
 
 void Launcher::check_launch(CUresult result, const Call& call) const {

@@ -36,6 +36,7 @@ class Launcher {
   void raise_any_failure();
 
  private:
+  void upload_arguments();
   void check_launch(CUresult result, const Call& call) const;
   std::uint32_t* failure_word() const { return reinterpret_cast<std::uint32_t*>(failure_.get()); }
 
@@ -44,6 +45,8 @@ class Launcher {
   Stream& stream_;
   /// The failure word, and then the counts.
   Memory failure_;
+  /// Those of the indirect kernel in hand. The stream orders each upload after the kernel before.
+  Memory arguments_;
   std::vector<Call>* record_ = nullptr;
   Trace* trace_ = nullptr;
   Call call_;

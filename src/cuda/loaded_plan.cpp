@@ -37,6 +37,15 @@ LoadedPlan::LoadedPlan(Plan made, int device, const std::filesystem::path& cache
     : plan(std::move(made)), settings(read_settings(plan.target)) {
   settings.cache_dir = cache_dir;
   load_kernels(device, cache_dir);
+  // The driver tells this only of a kernel that is loaded. A whole GPU allows what the target assumed.
+  if (plan.target.has_hopper_kernels && !modules->empty()) {
+    if (const int blocks = largest_cluster(*gpu, *modules->front()); blocks < plan.target.max_cluster_blocks) {
+      plan.target.max_cluster_blocks = blocks;
+      kernels.clear();
+      load_kernels(device, cache_dir);
+    }
+  }
+  kernels_from_cache = std::max<std::int64_t>(std::ssize(*modules) - kernels_compiled, 0);
   survey_steps();
 }
 
@@ -45,7 +54,7 @@ void LoadedPlan::load_kernels(int device, const std::filesystem::path& cache_dir
   const std::vector<const KernelSource*> sources = distinct_sources(routines);
   KernelCache cache(plan.target.compute_capability, cache_dir);
   modules = std::make_shared<const Modules>(load_modules(device, sources, cache));
-  kernels_compiled = cache.compiled();
+  kernels_compiled += cache.compiled();
   gpu = &open_gpu(device);
 
   std::unordered_map<std::string_view, CUfunction> functions;
@@ -75,6 +84,7 @@ void LoadedPlan::survey_steps() {
     }
     if (const auto* launch = std::get_if<step::Launch>(&step.action)) {
       ++launches_per_run;
+      if (kernels[launch->kernel].routine->is_indirect) settings.uses_graphs = false;
       if (const int count = plan.kernels[launch->kernel].head->defined_count(); count >= 0) counts.push_back(count);
       if (const Kernel& kernel = plan.kernels[launch->kernel]; !kernel.copies && kernel.head->is<prim::PackedConv>()) {
         if (last_product != nullptr) last_product->next_weights = kernel.operands[1].value().buffer;

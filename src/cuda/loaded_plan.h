@@ -66,6 +66,7 @@ class LoadedPlan {
   /// The symbols of the counts that kernels find.
   std::vector<int> counts;
   std::int64_t kernels_compiled = 0;
+  std::int64_t kernels_from_cache = 0;
 
  private:
   void load_kernels(int device, const std::filesystem::path& cache_dir);

@@ -1,8 +1,11 @@
 #include "cuda/modules.h"
 
+#include <algorithm>
+#include <bit>
 #include <string>
 
 #include "base/switches.h"
+#include "steppe/interrupt.h"
 
 namespace steppe::cuda {
 namespace {
@@ -41,7 +44,8 @@ std::shared_ptr<const Module> load(const Gpu& gpu, const KernelSource& source, c
   };
   int static_bytes = 0;
   check(api.cuFuncGetAttribute(&static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, module->function), "size a kernel");
-  set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, gpu.shared_bytes_per_block - static_bytes);
+  module->max_shared_bytes = gpu.shared_bytes_per_block - static_bytes;
+  set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, module->max_shared_bytes);
   // Kernels that split L1 differently cannot share a multiprocessor, and so could not overlap.
   set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, static_cast<int>(switches::kCarveout.number(100)));
   return module;
@@ -64,10 +68,21 @@ Modules load_modules(int device, const std::vector<const KernelSource*>& sources
   const Gpu& gpu = open_gpu(device);
   const UsingGpu scope(gpu);
   for (std::size_t i = 0, next = 0; i < sources.size(); ++i) {
+    InterruptCheck::poll();
     if (!modules[i]) modules[i] = load(gpu, *sources[i], cubins[next++]);
   }
   live->add(device, keys, modules);
   return modules;
+}
+
+int largest_cluster(const Gpu& gpu, const Module& module) {
+  const UsingGpu scope(gpu);
+  // A grid that every size of cluster divides.
+  const CUlaunchConfig config{16, 1, 1, 1, 1, 1, static_cast<unsigned>(module.max_shared_bytes), nullptr, nullptr, 0};
+  int blocks = 0;
+  check(driver().cuOccupancyMaxPotentialClusterSize(&blocks, module.function, &config),
+        "give the size of its clusters");
+  return static_cast<int>(std::bit_floor(static_cast<unsigned>(std::max(blocks, 1))));
 }
 
 }  // namespace steppe::cuda

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/pending_work.h"
 #include "cuda/stream.h"
 
 namespace steppe::cuda {
@@ -88,6 +89,8 @@ Tensor Pools::device_tensor(DType dtype, std::vector<std::int64_t> shape) {
   const std::size_t bytes = bytes_in(dtype, shape);
   const std::shared_ptr<void> memory = device.take(bytes);
   if (!memory) fail_for_room(gpu, bytes, "a tensor");
+  // After taking it: another thread may just have dropped it, while a stream of the host program still reads it.
+  PendingWork::on(gpu.index).wait();
   return {dtype, std::move(shape), memory.get(), memory, Device::cuda(gpu.index)};
 }
 

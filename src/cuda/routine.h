@@ -14,6 +14,9 @@
 
 namespace steppe::cuda {
 
+/// The largest parameter of a kernel before CUDA 12.1.
+constexpr int kSmallParameterBytes = 4096;
+
 /// A translation unit for NVRTC. It includes files of `kernels/` by their bare names, and defines one `extern "C"`
 /// kernel, whose only parameter is a struct. Equal texts are compiled once.
 struct KernelSource {
@@ -50,6 +53,8 @@ struct Launch {
   unsigned cluster = 1;  ///< Blocks in a cluster, along x.
   unsigned shared_bytes = 0;
   std::vector<std::byte> parameter;
+  /// Of an indirect routine: what to put in GPU memory. Its address then goes at the start of `parameter`.
+  std::vector<std::byte> arguments;
   /// More about the variant, if a trace file wants it. Writing it takes longer than the rest of a launch.
   std::string note;
   bool wants_note = false;
@@ -73,6 +78,10 @@ class Routine {
   Signature signature;
   /// `prepare` needs the value of a count, and not just its bound.
   bool needs_counts = false;
+  /// No less than the size of the kernel's arguments.
+  std::size_t argument_bytes = 0;
+  /// The driver takes no parameter of that size, so the kernel reads them from GPU memory.
+  bool is_indirect = false;
   /// Such as "conv", "matmul", "attention", "row", "element" or "sort".
   std::string kind;
   /// Which implementation serves it, in a few words.

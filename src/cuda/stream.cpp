@@ -1,9 +1,11 @@
 #include "cuda/stream.h"
 
 #include <algorithm>
+#include <chrono>
 #include <utility>
 
 #include "base/fast_copy.h"
+#include "base/interrupt.h"
 #include "plan/arena_layout.h"
 #include "plan/run_log.h"
 
@@ -21,9 +23,34 @@ bool is_known_to_driver(const std::byte* address) {
   return result == CUDA_SUCCESS && type != 0;
 }
 
-bool needs_staging(const void* host, std::size_t bytes) {
-  const auto* first = static_cast<const std::byte*>(host);
-  return bytes < Stream::kSmallCopyBytes || !is_known_to_driver(first) || !is_known_to_driver(first + bytes - 1);
+Owned<CUevent> create_event(const Gpu& gpu) {
+  CUevent event = nullptr;
+  check(driver().cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "make an event");
+  return own(gpu, event, driver().cuEventDestroy);
+}
+
+/// A sleep may end 0.3 ms late, so a short wait spins, as the driver's own does unless the host program says not to.
+std::chrono::milliseconds time_to_spin() {
+  unsigned flags = 0;
+  check(driver().cuCtxGetFlags(&flags), "describe its context");
+  return std::chrono::milliseconds((flags & CU_CTX_SCHED_BLOCKING_SYNC) != 0 ? 0 : 100);
+}
+
+/// Returns the first answer of `query` that is not CUDA_ERROR_NOT_READY, and polls for interrupts meanwhile.
+template <class Query>
+CUresult query_until_ready(const Query& query) {
+  using Clock = std::chrono::steady_clock;
+  // It leaves the driver's locks to threads that launch.
+  constexpr std::chrono::microseconds kPause{1};
+  CUresult result = CUDA_ERROR_NOT_READY;
+  const auto is_ready = [&] { return (result = query()) != CUDA_ERROR_NOT_READY; };
+  for (const Clock::time_point bedtime = Clock::now() + time_to_spin(); Clock::now() < bedtime;) {
+    if (is_ready()) return result;
+    InterruptCheck::poll();
+    for (const Clock::time_point next = Clock::now() + kPause; Clock::now() < next;) continue;
+  }
+  sleep_until(is_ready);
+  return result;
 }
 
 }  // namespace
@@ -48,9 +75,14 @@ void Stream::end_launches() {
   if (const LaunchThread::Lease thread = std::move(launch_thread_)) thread->flush();
 }
 
+bool Stream::copies_in_place(const void* host, std::size_t bytes) {
+  const auto* first = static_cast<const std::byte*>(host);
+  return bytes >= kSmallCopyBytes && is_known_to_driver(first) && is_known_to_driver(first + bytes - 1);
+}
+
 void Stream::upload(const void* from, void* to, std::size_t bytes) {
   const ActivityScope activity(Activity::kUploading, bytes);
-  if (!needs_staging(from, bytes)) return copy(from, to, bytes);
+  if (copies_in_place(from, bytes)) return copy(from, to, bytes);
   for (std::size_t done = 0, piece = 0; done < bytes; done += piece) {
     piece = bytes - done;
     std::byte* staged = stage(piece);
@@ -61,7 +93,7 @@ void Stream::upload(const void* from, void* to, std::size_t bytes) {
 
 void Stream::download(const void* from, void* to, std::size_t bytes) {
   const ActivityScope activity(Activity::kDownloading, bytes);
-  if (!needs_staging(to, bytes)) return copy(from, to, bytes);
+  if (copies_in_place(to, bytes)) return copy(from, to, bytes);
   for (std::size_t done = 0, piece = 0; done < bytes; done += piece) {
     piece = bytes - done;
     std::byte* staged = stage(piece);
@@ -79,10 +111,21 @@ void Stream::poison(void* address, std::size_t bytes) {
   if (bytes > 0) check(driver().cuMemsetD8Async(device_pointer(address), 0xff, bytes, handle()), "fill memory");
 }
 
+// Nothing can interrupt the driver's own waits.
+template <class Handle>
+void Stream::wait_for(Handle handle, CUresult (*query)(Handle), CUresult (*synchronize)(Handle), const char* what) {
+  try {
+    InterruptCheck::poll();
+    check(is_interruptible() ? query_until_ready([&] { return query(handle); }) : synchronize(handle), what);
+  } catch (...) {
+    for (Chunk& chunk : chunks_) chunk.deliveries.clear();
+    throw;
+  }
+}
+
 void Stream::wait() {
   const ActivityScope activity(Activity::kWaiting);
-  // The driver spins here, unless the application has asked it to sleep or has more contexts than cores.
-  check(driver().cuStreamSynchronize(handle()), "finish its work");
+  wait_for(handle(), driver().cuStreamQuery, driver().cuStreamSynchronize, "finish its work");
   for (Chunk& chunk : chunks_) chunk.empty();
   current_ = 0;
 }
@@ -90,6 +133,18 @@ void Stream::wait() {
 void Stream::abandon() noexcept {
   launch_thread_.reset();
   started_driver().cuStreamSynchronize(handle_.get());
+  forget_copies();
+}
+
+Owned<CUevent> Stream::abandon_running() {
+  launch_thread_.reset();
+  forget_copies();
+  Owned<CUevent> end = create_event(gpu_);
+  check(driver().cuEventRecord(end.get(), handle_.get()), "mark the end of a run");
+  return end;
+}
+
+void Stream::forget_copies() {
   for (Chunk& chunk : chunks_) {
     chunk.deliveries.clear();
     chunk.used = 0;
@@ -112,15 +167,13 @@ std::byte* Stream::stage(std::size_t& bytes) {
     check(api.cuEventRecord(chunks_[current_].drained.get(), handle()), "mark a copy");
     current_ = (current_ + 1) % chunks_.size();
     if (Chunk& oldest = chunks_[current_]; oldest.used != 0) {
-      check(api.cuEventSynchronize(oldest.drained.get()), "finish a copy");
+      wait_for(oldest.drained.get(), api.cuEventQuery, api.cuEventSynchronize, "finish a copy");
       oldest.empty();
     }
   }
   Chunk& chunk = chunks_[current_];
   if (!chunk.memory) {
-    CUevent event = nullptr;
-    check(api.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "make an event");
-    chunk.drained = own(gpu_, event, api.cuEventDestroy);
+    chunk.drained = create_event(gpu_);
     chunk.memory = pinned_memory(gpu_, kChunkBytes);
   }
   std::byte* room = chunk.memory.get() + chunk.used;

@@ -39,10 +39,15 @@ class Stream {
   /// Sets every bit, which makes a NaN of each float type.
   void poison(void* address, std::size_t bytes);
 
-  /// Waits for all the work so far.
+  /// Whether the GPU would copy to or from this host memory itself.
+  static bool copies_in_place(const void* host, std::size_t bytes);
+
+  /// Waits for all the work so far. If an interrupt ends a wait, the downloads that have not arrived are dropped.
   void wait();
   /// After a failure: waits, and drops the downloads that have not arrived.
   void abandon() noexcept;
+  /// The same with no wait. The stream must not be used again before the event that this returns.
+  Owned<CUevent> abandon_running();
 
  private:
   /// The host's half of a download.
@@ -62,6 +67,9 @@ class Stream {
 
   /// Pinned room for up to `bytes`, which is cut to what was found.
   std::byte* stage(std::size_t& bytes);
+  template <class Handle>
+  void wait_for(Handle handle, CUresult (*query)(Handle), CUresult (*synchronize)(Handle), const char* what);
+  void forget_copies();
 
   const Gpu& gpu_;
   Owned<CUstream> handle_;

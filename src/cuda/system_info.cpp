@@ -3,34 +3,21 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "base/fail.h"
 #include "base/suggest.h"
 #include "base/switches.h"
 #include "cuda/backend.h"
-#include "cuda/compiler.h"
+#include "cuda/chips.h"
 #include "cuda/gpu.h"
+#include "cuda/nvrtc_library.h"
+#include "cuda/routine.h"
 
 namespace steppe::cuda {
 namespace {
 
-constexpr int kOldestChip = 75;
-
-struct Chip {
-  int compute_capability;
-  int multiprocessors;
-  int shared_kibibytes;
-};
-
-/// A T4, A100, RTX 3090, Orin, RTX 4090, H100, B200 and RTX 5090.
-constexpr std::array<Chip, 8> kTypicalChips{{{75, 40, 64},
-                                             {80, 108, 163},
-                                             {86, 82, 99},
-                                             {87, 16, 163},
-                                             {89, 128, 99},
-                                             {90, 132, 227},
-                                             {100, 148, 227},
-                                             {120, 170, 99}}};
+constexpr int kOldestChip = kChips.front().compute_capability;
 
 Target make_target(int compute_capability, int multiprocessors, int shared_bytes, Precision precision) {
   Target target;
@@ -40,6 +27,7 @@ Target make_target(int compute_capability, int multiprocessors, int shared_bytes
   target.shared_bytes_per_block = shared_bytes;
   target.has_hopper_kernels = compute_capability == 90 && !switches::kNoHopperKernels.is_on();
   target.has_conditional_nodes = !switches::kNoConditionalNodes.is_on();
+  if (switches::kSmallParameters.is_on()) target.max_parameter_bytes = kSmallParameterBytes;
   target.wide_indices = switches::kWideIndices.is_on();
   return target;
 }
@@ -55,10 +43,10 @@ void require_support(const GpuInfo& gpu) {
   if (attribute_of(gpu.index, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) == 0) {
     fail(ErrorKind::kDevice, "its driver does not offer virtual memory management, which Steppe needs");
   }
-  const int nvrtc = nvrtc_info().version;
-  if (gpu.compute_capability >= 100 && nvrtc < 12080) {
-    fail(ErrorKind::kDevice, "its chip, sm_{}, needs NVRTC 12.8 or later, but {} was found", gpu.compute_capability,
-         version_text(nvrtc));
+  const Nvrtc& nvrtc = nvrtc_for(gpu.compute_capability);
+  if (nvrtc.version / 1000 > driver_version() / 1000) {
+    fail(ErrorKind::kDevice, "its driver, for CUDA {}, cannot load the code of NVRTC {}. Use NVRTC {}.",
+         version_text(driver_version()), nvrtc.description(), driver_version() / 1000);
   }
 }
 
@@ -90,7 +78,7 @@ std::string describe_problem(const GpuInfo& gpu) {
 
 SystemInfo examine_system() {
   // Opening NVRTC and starting the driver each take tens of milliseconds.
-  auto opening = std::async(std::launch::async | std::launch::deferred, nvrtc_info);
+  auto opening = std::async(std::launch::async | std::launch::deferred, [] { return &nvrtc_for(kAnyChip); });
   SystemInfo info;
   try {
     info.driver_version = version_text(driver_version());
@@ -104,7 +92,8 @@ SystemInfo examine_system() {
     info.problem = error.what();
   }
   try {
-    const NvrtcInfo& nvrtc = opening.get();
+    const auto usable = std::ranges::find_if(info.gpus, [](const GpuInfo& gpu) { return gpu.problem.empty(); });
+    const Nvrtc& nvrtc = usable != info.gpus.end() ? nvrtc_for(usable->compute_capability) : *opening.get();
     info.nvrtc_version = version_text(nvrtc.version);
     info.nvrtc_path = nvrtc.path;
   } catch (const Error& error) {
@@ -139,16 +128,30 @@ Target target_of_device(int device, Precision precision) {
                               attribute_of(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN), precision);
   // The else side came with CUDA 12.8.
   target.has_conditional_nodes = target.has_conditional_nodes && driver_version() >= 12080;
+  if (driver_version() < 12010) target.max_parameter_bytes = kSmallParameterBytes;
   return target;
 }
 
 Target target_of_chip(std::string_view chip, Precision precision) {
-  std::vector<std::string> known;
-  for (const Chip& typical : kTypicalChips) {
-    known.push_back(fmt::format("sm_{}", typical.compute_capability));
-    if (chip != known.back() && (chip != "sm_90a" || typical.compute_capability != 90)) continue;
-    return make_target(typical.compute_capability, typical.multiprocessors, typical.shared_kibibytes << 10, precision);
+  const auto name_of_chip = [](int compute_capability) { return fmt::format("sm_{}", compute_capability); };
+  const auto target_for = [&](int compute_capability) {
+    // A chip that is newer than the table is taken to be like the one before it.
+    const Chip& like = *(std::ranges::upper_bound(kChips, compute_capability, {}, &Chip::compute_capability) - 1);
+    return make_target(compute_capability, like.multiprocessors, like.shared_kibibytes << 10, precision);
+  };
+  const std::string_view name = chip == "sm_90a" ? "sm_90" : chip;
+  std::set<int> chips;
+  for (const Chip& listed : kChips) {
+    if (name == name_of_chip(listed.compute_capability)) return target_for(listed.compute_capability);
+    chips.insert(listed.compute_capability);
   }
+  for (const int other : chips_known_to_nvrtc()) {
+    if (other < kOldestChip) continue;
+    if (name == name_of_chip(other)) return target_for(other);
+    chips.insert(other);
+  }
+  std::vector<std::string> known;
+  for (const int compute_capability : chips) known.push_back(name_of_chip(compute_capability));
   fail(ErrorKind::kInvalidArgument, "the target {} is not one of the chips {}{}", quote(chip), fmt::join(known, ", "),
        did_you_mean(chip, known));
 }

@@ -2,6 +2,7 @@
 #include <mutex>
 
 #include "cuda/backend.h"
+#include "cuda/pending_work.h"
 #include "cuda/pool.h"
 #include "cuda/stream.h"
 #include "steppe/synchronize.h"
@@ -25,7 +26,11 @@ Tensor allocate(DType dtype, std::vector<std::int64_t> shape, int device) {
 }
 
 void copy(const Tensor& from, const Tensor& to) {
-  if (to.device().is_cuda()) open_gpu(to.device().index);
+  for (const Device device : {from.device(), to.device()}) {
+    if (!device.is_cuda()) continue;
+    const UsingGpu scope(open_gpu(device.index));
+    PendingWork::on(device.index).wait();
+  }
   // On the source's GPU, so that the copy follows the caller's work on that GPU's default stream.
   const Gpu& gpu = open_gpu((from.device().is_cuda() ? from : to).device().index);
   const UsingGpu scope(gpu);
@@ -52,4 +57,9 @@ void steppe::synchronize(Device device) {
   if (!device.is_cuda()) return;
   const cuda::UsingGpu scope(cuda::open_gpu(device.index));
   cuda::check(cuda::driver().cuCtxSynchronize(), "finish its work");
+}
+
+void steppe::synchronize_before_next_use(Device device) {
+  if (!device.is_cuda()) return;
+  cuda::PendingWork::on(device.index).add_all_streams();
 }

@@ -15,6 +15,10 @@ struct Target {
   Precision precision = Precision::kFp32;
   int multiprocessors = 0;
   int shared_bytes_per_block = 0;
+  /// The most blocks in a cluster, where the chip has clusters. Part of a GPU, as MPS lends it, may allow fewer.
+  int max_cluster_blocks = 8;
+  /// The largest parameter of a kernel that the driver takes.
+  int max_parameter_bytes = 32764;
   /// Whether matrix kernels may use wgmma and TMA.
   bool has_hopper_kernels = false;
   /// Whether a CUDA graph can choose between two branches.

@@ -32,6 +32,7 @@ std::vector<Target> targets_of(const CompileOptions& options) {
   for (Target& chip : chips) {
     chip.keep_fp32 = options.keep_fp32;
     chip.multiprocessors = 0;
+    chip.max_parameter_bytes = Target{}.max_parameter_bytes;
     for (const bool has_conditional_nodes : {true, false}) {
       chip.has_conditional_nodes = has_conditional_nodes;
       targets.push_back(chip);

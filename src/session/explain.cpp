@@ -173,8 +173,9 @@ Explanation explain(const Model& model, const ExplainOptions& options) {
       target.is_gpu() ? cuda::list_kernels(plan, options.compile) : list_cpu_kernels(plan);
   list_steps(plan, listing, feed.tensors, explanation);
   const auto turns = [](const Step& next) { return std::holds_alternative<step::Turn>(next.action); };
-  explanation.is_one_graph =
-      target.is_gpu() && explanation.readbacks.empty() && std::ranges::none_of(plan.steps, turns);
+  explanation.is_one_graph = target.is_gpu() && explanation.readbacks.empty() &&
+                             std::ranges::none_of(plan.steps, turns) &&
+                             std::ranges::none_of(listing.kernels, &cuda::KernelListing::Entry::is_indirect);
   explanation.compilations = listing.compilations;
   explanation.setup_kernels = std::ranges::count_if(plan.kernels, &Kernel::is_setup);
   for (const Buffer& buffer : plan.buffers) {

@@ -61,7 +61,19 @@ GeneratedRoutine::Operand GeneratedRoutine::want_operand(const Plan& plan, const
   return {placement.buffer, want(placement.offset * size_of(buffer.dtype))};
 }
 
+std::size_t GeneratedRoutine::most_argument_bytes() const {
+  std::size_t bytes = signature.buffers.size() * sizeof(void*) + signature.divisors.size() * sizeof(Divisor);
+  for (const Signature::Parameter& parameter : signature.parameters)
+    bytes = (divide_up(bytes, size_of(parameter.type)) + 1) * size_of(parameter.type);
+  return kMaxHeadBytes + bytes;
+}
+
 void GeneratedRoutine::add_source(const SourceParts& parts) {
+  argument_bytes = most_argument_bytes();
+  is_indirect = overflows_parameter();
+  std::string support(parts.support);
+  if (is_indirect)
+    support += fmt::format("\nstruct Parameter {{\n  const Arguments* arguments;\n  {}\n}};\n", parts.members);
   std::string members;
   for (std::size_t i = 0; i < signature.buffers.size(); ++i) {
     const Signature::BufferUse& use = signature.buffers[i];
@@ -71,7 +83,8 @@ void GeneratedRoutine::add_source(const SourceParts& parts) {
   for (std::size_t i = 0; i < signature.parameters.size(); ++i) {
     members += fmt::format("  {} p{};\n", device_type(signature.parameters[i].type), i);
   }
-  sources.push_back({kind, fmt::format(R"(#include "{}"
+  sources.push_back(
+      {kind, fmt::format(R"(#include "{}"
 
 namespace steppe {{
 
@@ -83,13 +96,14 @@ struct Arguments {{
   {}
 {}}};
 {}
-extern "C" __global__ __launch_bounds__({}) void {}(const __grid_constant__ Arguments args) {{
-{}}}
+extern "C" __global__ __launch_bounds__({}) void {}(const __grid_constant__ {} {}) {{
+{}{}}}
 
 }}  // namespace steppe
 )",
-                                       parts.header, target_.wide_indices ? "long long" : "int", parts.members, members,
-                                       parts.support, parts.bounds, kind, parts.body)});
+                         parts.header, target_.wide_indices ? "long long" : "int", parts.members, members, support,
+                         parts.bounds, kind, is_indirect ? "Parameter" : "Arguments", parameter_name(),
+                         is_indirect ? "  const Arguments& args = *parameter.arguments;\n" : "", parts.body)});
 }
 
 void GeneratedRoutine::write_signature(Frame& frame, ArgumentWriter& to) const {

@@ -58,10 +58,13 @@ class GeneratedRoutine : public Routine {
   };
   /// Adds a variant, once the signature is complete.
   void add_source(const SourceParts& parts);
+  /// The name of the kernel's parameter, once the signature is complete. It has the members that describe the problem.
+  const char* parameter_name() const { return overflows_parameter() ? "parameter" : "args"; }
 
   /// Fills `launch.parameter`; `members` are those that describe the problem.
   template <class... Members>
   void write_arguments(Frame& frame, const Control& control, Launch& launch, const Members&... members) const {
+    static_assert((sizeof control + ... + (sizeof members + alignof(Members))) + kStructAlignment <= kMaxHeadBytes);
     // No item takes more than its size and its alignment, and the driver copies the struct's padding too.
     launch.parameter.resize((sizeof control + ... + (sizeof members + alignof(Members))) + signature_room_ +
                             kStructAlignment);
@@ -70,6 +73,10 @@ class GeneratedRoutine : public Routine {
     (to.append(members), ...);
     write_signature(frame, to);
     launch.parameter.resize((to.size + kStructAlignment - 1) / kStructAlignment * kStructAlignment);
+    if (!is_indirect) return;
+    launch.arguments = std::exchange(launch.parameter, std::vector<std::byte>(kMaxHeadBytes));
+    ArgumentWriter head{launch.parameter.data(), sizeof(void*)};
+    (head.append(members), ...);
   }
 
   /// From $STEPPE_TILE, or -1. If that is set at load, it may change from run to run.
@@ -80,6 +87,8 @@ class GeneratedRoutine : public Routine {
 
  private:
   static constexpr std::size_t kStructAlignment = 64;
+  /// For the `Control`, the members that describe the problem, and padding.
+  static constexpr std::size_t kMaxHeadBytes = 768;
 
   /// Lays out the members of a struct, in memory that has room for them.
   struct ArgumentWriter {
@@ -96,6 +105,8 @@ class GeneratedRoutine : public Routine {
     }
   };
 
+  std::size_t most_argument_bytes() const;
+  bool overflows_parameter() const { return most_argument_bytes() > target_.max_parameter_bytes; }
   void write_signature(Frame& frame, ArgumentWriter& to) const;
 
   std::vector<Expr> wanted_;

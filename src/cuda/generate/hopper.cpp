@@ -116,9 +116,10 @@ class HopperRoutine final : public GeneratedRoutine {
       add_source(
           {"hopper_conv.cuh", "TensorMap map;\n  HopperProblem problem;", support,
            fmt::format("{}, {}", tile.threads(), tile.blocks_per_multiprocessor()),
-           fmt::format("  HopperConv<{}, {}, {}, {}, {}, {}, {}, Arguments, Extents, Seed, Epilogue>(args).run();\n",
-                       shape_.element_bytes, shape_.row_bytes, tile.groups, tile.slabs, tile.columns, tile.registers(),
-                       tile.needs_spare_registers())});
+           fmt::format(
+               "  HopperConv<{}, {}, {}, {}, {}, {}, {}, Arguments, Extents, Seed, Epilogue>(args, {}.map).run();\n",
+               shape_.element_bytes, shape_.row_bytes, tile.groups, tile.slabs, tile.columns, tile.registers(),
+               tile.needs_spare_registers(), parameter_name())});
     }
   }
 
@@ -158,12 +159,14 @@ class HopperRoutine final : public GeneratedRoutine {
     struct Choice {
       ConvShape shape;
       int multiprocessors = 0;
+      int max_cluster_blocks = 0;
       Division division;
     };
     thread_local std::array<Choice, 256> choices;
     Choice& choice = choices.at(digest_of(shape).low % choices.size());
-    if (choice.shape != shape || choice.multiprocessors != target_.multiprocessors)
-      choice = {shape, target_.multiprocessors, divide(shape, tiles_, target_, -1)};
+    if (choice.shape != shape || choice.multiprocessors != target_.multiprocessors ||
+        choice.max_cluster_blocks != target_.max_cluster_blocks)
+      choice = {shape, target_.multiprocessors, target_.max_cluster_blocks, divide(shape, tiles_, target_, -1)};
     return choice.division;
   }
 

@@ -107,7 +107,7 @@ bool fit_stages(const ConvShape& shape, const HopperTile& tile, const Target& ta
 
 /// A cluster lies within one group of multiprocessors, and the groups' sizes are uneven.
 int usable_multiprocessors(const Target& target, int cluster) {
-  return cluster <= 2 ? target.multiprocessors : target.multiprocessors * 10 / 11 / cluster * cluster;
+  return cluster <= 2 ? target.multiprocessors : std::max(target.multiprocessors * 10 / 11 / cluster, 1) * cluster;
 }
 
 /// What the time is made of, each in thousands of cycles or in plain counts.
@@ -181,6 +181,7 @@ void for_each_division(const ConvShape& shape, const HopperTile& tile, const Tar
   for (d.log_splits = 0; d.log_splits <= (tile.rows() == 64 ? kMaxLogSplits : 0) && items >> d.log_splits > 0;
        ++d.log_splits) {
     const std::int64_t parts = d.row_tiles * d.column_tiles << d.log_splits;
+    if (1 << d.log_splits > target.max_cluster_blocks) break;
     if (d.log_splits > 0 && parts > std::int64_t{2} * target.multiprocessors) break;
     int previous_bytes = 0;
     for (int sharers = tile.blocks_per_multiprocessor(); sharers > 0; --sharers) {

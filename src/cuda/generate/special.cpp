@@ -28,7 +28,6 @@ constexpr std::int64_t kMostPicked = 16;
 constexpr std::int64_t kShortScan = 64;
 /// A recurrence is spread over more blocks until each has at most this much of the weight, or a cluster is full.
 constexpr std::int64_t kRecurrenceShareBytes = 64 * 1024;
-constexpr int kMostBlocksInCluster = 8;
 
 Stack rows_of(const Shape& shape) { return Stack::of(shape, static_cast<int>(shape.size()) - 1); }
 
@@ -228,7 +227,7 @@ class RecurrenceRoutine final : public SpecialRoutine {
   static std::unique_ptr<GeneratedRoutine> make(const Plan& plan, const Kernel& kernel) {
     const auto width = static_cast<int>(kernel.head->inputs[1].dim(1).offset());
     int blocks = 1;
-    while (plan.target.has_hopper_kernels && blocks < kMostBlocksInCluster &&
+    while (plan.target.has_hopper_kernels && blocks < plan.target.max_cluster_blocks &&
            std::int64_t{16} * width * width > blocks * kRecurrenceShareBytes)
       blocks *= 2;
     const RecurrenceLayout layout{width, blocks};

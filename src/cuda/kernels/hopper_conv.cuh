@@ -34,8 +34,10 @@ template <int kElementBytes, int kRowBytes, int kGroups, int kSlabs, int kColumn
           class Arguments, class Extents, class Seed, class Epilogue>
 class HopperConv {
  public:
-  STEPPE_DEVICE explicit HopperConv(const Arguments& args)
+  /// `map` lies in the kernel's parameter, where it needs no fence, even if `args` lies in global memory.
+  STEPPE_DEVICE HopperConv(const Arguments& args, const TensorMap& map)
       : args_(args),
+        map_(map),
         p_(args.problem),
         barriers_(once(shared_address(shared_memory()))),
         inputs_((barriers_ + kHopperSharedOverhead - 1) & ~1023U),
@@ -46,7 +48,7 @@ class HopperConv {
         items_(once((p_.items * (split_ + 1) >> log_splits_) - first_item_)) {}
 
   STEPPE_DEVICE void run() {
-    if (threadIdx.x == kMultipliers) prefetch_map(args_.map);
+    if (threadIdx.x == kMultipliers) prefetch_map(map_);
     if (threadIdx.x <= kUnheeded + 1) {
       const bool counts_warps = threadIdx.x >= kInputEmpty && threadIdx.x != kInbox;
       init_barrier(barrier(threadIdx.x), counts_warps ? kMultipliers / 32 : 1);
@@ -168,16 +170,15 @@ class HopperConv {
       if (p_.is_boxed) {
 #pragma unroll 1
         for (int item = 0; item < items_; ++item, channel += kRowBytes / kElementBytes)
-          fill_stage([&](unsigned to, unsigned full) { load_box(to, args_.map, channel, x, y, tile.image, full); });
+          fill_stage([&](unsigned to, unsigned full) { load_box(to, map_, channel, x, y, tile.image, full); });
         continue;
       }
       int down = first_tap_down * p_.dilations[0];
       int across = first_tap_across * p_.dilations[1];
 #pragma unroll 1
       for (int item = 0; item < items_; ++item) {
-        fill_stage([&](unsigned to, unsigned full) {
-          load_pixels(to, args_.map, channel, x, y, tile.image, across, down, full);
-        });
+        fill_stage(
+            [&](unsigned to, unsigned full) { load_pixels(to, map_, channel, x, y, tile.image, across, down, full); });
         const bool ends_line = across == p_.spans[1];
         const bool ends_chunk = ends_line && down == p_.spans[0];
         across = ends_line ? 0 : across + p_.dilations[1];
@@ -481,6 +482,7 @@ class HopperConv {
   }
 
   const Arguments& args_;
+  const TensorMap& map_;
   const HopperProblem& p_;
   unsigned barriers_;
   unsigned inputs_;
