@@ -59,7 +59,7 @@ typedef struct SteppeTensor {
   int32_t device;
 } SteppeTensor;
 
-/// The keys are "device", "precision", "threads", "cache_dir", "gpu_mem_limit" and "keep_fp32".
+/// The keys are "device", "precision", "threads", "cache_dir", "external_data_dir", "gpu_mem_limit" and "keep_fp32".
 typedef struct SteppeOption {
   const char* key;
   const char* value;

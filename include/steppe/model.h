@@ -52,6 +52,9 @@ class STEPPE_API Model {
   /// Maps the file into memory; weights are read when a session loads.
   static Model open(const std::filesystem::path& path);
   static Model from_bytes(std::string bytes);
+  /// The same, with the model's external data in `data_folder`. An empty path names none.
+  static Model open(const std::filesystem::path& path, const std::filesystem::path& data_folder);
+  static Model from_bytes(std::string bytes, const std::filesystem::path& data_folder);
 
   const ModelInfo& info() const;
 

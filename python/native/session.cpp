@@ -143,16 +143,18 @@ nb::dict describe_stats(const Session& session) {
   return result;
 }
 
-Model open_model(const nb::bytes& path) {
+Model open_model(const nb::bytes& path, const nb::bytes& data_folder) {
   const std::string name(path.c_str(), path.size());
+  const std::string folder(data_folder.c_str(), data_folder.size());
   const Interruptible unlocked;
-  return Model::open(name);
+  return Model::open(name, folder);
 }
 
-Model parse_model(const nb::bytes& bytes) {
+Model parse_model(const nb::bytes& bytes, const nb::bytes& data_folder) {
   std::string copy(bytes.c_str(), bytes.size());
+  const std::string folder(data_folder.c_str(), data_folder.size());
   const Interruptible unlocked;
-  return Model::from_bytes(std::move(copy));
+  return Model::from_bytes(std::move(copy), folder);
 }
 
 Session load_session(const Model& model, std::optional<Device> device, std::string_view precision, int threads,

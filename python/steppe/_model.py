@@ -36,17 +36,21 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-def open_model(source: ModelSource) -> _native.Model:
+def _path_to_read(path: str | os.PathLike[str]) -> bytes:
+    encoded = os.fsencode(path)
+    if b"\0" in encoded:
+        raise errors.NoSuchFile(f"cannot read {_native.quote(os.fsdecode(encoded))}: no path holds a null character")
+    return encoded
+
+
+def open_model(source: ModelSource, data_folder: str = "") -> _native.Model:
     if isinstance(source, (bytes, bytearray, memoryview)):
-        return _native.Model.from_bytes(bytes(source))
+        return _native.Model.from_bytes(bytes(source), _path_to_read(data_folder))
     if not isinstance(source, (str, os.PathLike)):
         raise errors.InvalidArgument(
             f"the model has type {type(source).__name__}, but must be a path or the bytes of an ONNX file"
         )
-    path = os.fsencode(source)
-    if b"\0" in path:
-        raise errors.NoSuchFile(f"cannot read {_native.quote(os.fsdecode(path))}: no path holds a null character")
-    return _native.Model.open(path)
+    return _native.Model.open(_path_to_read(source), _path_to_read(data_folder))
 
 
 def node_args(values: list[tuple[str, str | None, list[int | str | None] | None]]) -> list[NodeArg]:

@@ -134,6 +134,18 @@ class RunOptions(_Options):
         _refuse("add_active_adapter", "Feed the adapter's weights as inputs.")
 
 
+def _config_entry(options: SessionOptions, key: str, default: str) -> str:
+    try:
+        return options.get_session_config_entry(key)
+    except RuntimeError:
+        return default
+
+
+def data_folder(options: SessionOptions) -> str:
+    """Where the model's external data is, or "" for the model's own folder."""
+    return _config_entry(options, "session.model_external_initializers_file_folder_path", "")
+
+
 def review(options: SessionOptions, keywords: dict[str, object]) -> None:
     """Refuses what would change results, and warns of files that will not appear. ONNX Runtime's options serve too."""
     for keyword in keywords.keys() - {"disabled_optimizers", "enable_fallback", "read_config_from_model"}:
@@ -141,10 +153,7 @@ def review(options: SessionOptions, keywords: dict[str, object]) -> None:
     if keywords.get("read_config_from_model") not in (None, 0, "0"):
         _refuse("read_config_from_model", "Set the options in the program.")
     for key, neutral in _NEUTRAL_ENTRIES.items():
-        try:
-            value = options.get_session_config_entry(key)
-        except RuntimeError:
-            continue
+        value = _config_entry(options, key, neutral)
         if value != neutral:
             _refuse(f"the session entry {key}={value!r}", "Remove the entry.")
     if options.enable_profiling:

@@ -48,7 +48,7 @@ class InferenceSession(SessionCompatibility):
         _options.review(self._sess_options, onnxruntime_keywords)
         self._precision = precision
         self._keep_fp32 = node_names(keep_fp32, "keep_fp32")
-        self._model = open_model(path_or_bytes)
+        self._model = open_model(path_or_bytes, _options.data_folder(self._sess_options))
         self._input_types = {name: dtype for name, dtype, _ in self._model.inputs() + self._model.optional_inputs()}
         self._output_names = [name for name, _, _ in self._model.outputs()]
         self._open(providers, provider_options)

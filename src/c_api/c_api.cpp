@@ -148,17 +148,22 @@ const Value& look_up(const std::map<std::string, Value>& table, const char* key,
   fail(ErrorKind::kInvalidArgument, "the {} {} is not one of {}{}", noun, quote(key), listed, did_you_mean(key, known));
 }
 
-SessionOptions parse_options(const SteppeOption* options, std::size_t count) {
-  using Setter = void (*)(SessionOptions&, const char*);
+struct LoadOptions : SessionOptions {
+  std::filesystem::path external_data_dir;
+};
+
+LoadOptions parse_options(const SteppeOption* options, std::size_t count) {
+  using Setter = void (*)(LoadOptions&, const char*);
   const std::map<std::string, Setter> setters{
-      {"device", [](SessionOptions& to, const char* text) { to.device = parse_device(text); }},
-      {"precision", [](SessionOptions& to, const char* text) { to.precision = parse_precision(text); }},
-      {"threads", [](SessionOptions& to, const char* text) { to.threads = parse_number<int>("threads", text); }},
-      {"cache_dir", [](SessionOptions& to, const char* text) { to.cache_dir = text; }},
-      {"gpu_mem_limit", [](SessionOptions& to,
-                           const char* text) { to.gpu_mem_limit = parse_number<std::size_t>("gpu_mem_limit", text); }},
-      {"keep_fp32", [](SessionOptions& to, const char* text) { to.keep_fp32.emplace_back(text); }}};
-  SessionOptions parsed;
+      {"device", [](LoadOptions& to, const char* text) { to.device = parse_device(text); }},
+      {"precision", [](LoadOptions& to, const char* text) { to.precision = parse_precision(text); }},
+      {"threads", [](LoadOptions& to, const char* text) { to.threads = parse_number<int>("threads", text); }},
+      {"cache_dir", [](LoadOptions& to, const char* text) { to.cache_dir = text; }},
+      {"external_data_dir", [](LoadOptions& to, const char* text) { to.external_data_dir = text; }},
+      {"gpu_mem_limit",
+       [](LoadOptions& to, const char* text) { to.gpu_mem_limit = parse_number<std::size_t>("gpu_mem_limit", text); }},
+      {"keep_fp32", [](LoadOptions& to, const char* text) { to.keep_fp32.emplace_back(text); }}};
+  LoadOptions parsed;
   for (const SteppeOption& option : list_of(options, count, "the list of options")) {
     look_up(setters, present(option.key, "an option's key"), "option")(parsed,
                                                                        present(option.value, "an option's value"));
@@ -166,13 +171,13 @@ SessionOptions parse_options(const SteppeOption* options, std::size_t count) {
   return parsed;
 }
 
-/// `open` gives the model.
+/// `open` gives the model, from the folder of its external data.
 template <class Open>
 SteppeStatus load(const Open& open, const SteppeOption* options, std::size_t count, SteppeSession** result) {
   return guarded([&] {
     *present(result, "the place for the session") = nullptr;
-    const SessionOptions parsed = parse_options(options, count);
-    auto made = std::make_unique<SteppeSession>(SteppeSession{Session(open(), parsed)});
+    const LoadOptions parsed = parse_options(options, count);
+    auto made = std::make_unique<SteppeSession>(SteppeSession{Session(open(parsed.external_data_dir), parsed)});
     for (const ValueInfo& input : made->session.info().inputs) made->inputs.add(input);
     for (const ValueInfo& output : made->session.info().outputs) made->outputs.add(output);
     *result = made.release();
@@ -233,12 +238,15 @@ const char* steppe_last_error() { return last_error.c_str(); }
 
 SteppeStatus steppe_session_open(const char* path, const SteppeOption* options, size_t option_count,
                                  SteppeSession** session) {
-  return load([&] { return Model::open(present(path, "the path")); }, options, option_count, session);
+  const auto open = [&](const std::filesystem::path& folder) { return Model::open(present(path, "the path"), folder); };
+  return load(open, options, option_count, session);
 }
 
 SteppeStatus steppe_session_from_bytes(const void* bytes, size_t size, const SteppeOption* options, size_t option_count,
                                        SteppeSession** session) {
-  const auto open = [&] { return Model::from_bytes({static_cast<const char*>(present(bytes, "the model")), size}); };
+  const auto open = [&](const std::filesystem::path& folder) {
+    return Model::from_bytes({static_cast<const char*>(present(bytes, "the model")), size}, folder);
+  };
   return load(open, options, option_count, session);
 }
 

@@ -6,12 +6,15 @@
 
 namespace steppe {
 
-Model Model::open(const std::filesystem::path& path) {
-  return Model(onnx::read_model(onnx::Storage::of_file(path), quote(path.string())));
+Model Model::open(const std::filesystem::path& path) { return open(path, {}); }
+Model Model::from_bytes(std::string bytes) { return from_bytes(std::move(bytes), {}); }
+
+Model Model::open(const std::filesystem::path& path, const std::filesystem::path& data_folder) {
+  return Model(onnx::read_model(onnx::Storage::of_file(path, data_folder), quote(path.string())));
 }
 
-Model Model::from_bytes(std::string bytes) {
-  return Model(onnx::read_model(onnx::Storage::of_bytes(std::move(bytes)), "the data"));
+Model Model::from_bytes(std::string bytes, const std::filesystem::path& data_folder) {
+  return Model(onnx::read_model(onnx::Storage::of_bytes(std::move(bytes), data_folder), "the data"));
 }
 
 const ModelInfo& Model::info() const { return parsed_->info; }

@@ -4,35 +4,26 @@
 #include <system_error>
 
 #include "base/fail.h"
+#include "onnx/data_location.h"
 
 namespace steppe::onnx {
-namespace {
 
 namespace fs = std::filesystem;
 
-/// `path` with every link followed; empty when it does not exist.
-fs::path resolved(const fs::path& path) {
-  std::error_code ignored;
-  return fs::canonical(path, ignored);
-}
-
-bool lies_within(const fs::path& file, const fs::path& folder) {
-  return !folder.empty() && std::mismatch(folder.begin(), folder.end(), file.begin(), file.end()).first == folder.end();
-}
-
-}  // namespace
-
-Storage Storage::of_file(const fs::path& path) {
+Storage Storage::of_file(const fs::path& path, const fs::path& data_folder) {
   Storage storage;
   storage.model_ = storage.map(path);
   storage.path_ = path;
+  storage.data_folder_ = data_folder;
+  if (data_folder.empty()) storage.data_folder_ = path.has_parent_path() ? path.parent_path() : fs::path(".");
   return storage;
 }
 
-Storage Storage::of_bytes(std::string bytes) {
+Storage Storage::of_bytes(std::string bytes, const fs::path& data_folder) {
   const auto owner = std::make_shared<std::string>(std::move(bytes));
   Storage storage;
   storage.model_ = {*owner, owner};
+  storage.data_folder_ = data_folder;
   return storage;
 }
 
@@ -43,33 +34,13 @@ SharedBytes Storage::map(const fs::path& path) {
 }
 
 SharedBytes Storage::external(std::string_view location) {
-  if (!path_) {
-    fail(ErrorKind::kInvalidModel, "its data is in the file {}, which only a model opened by its path can find",
-         quote(location));
-  }
-  const fs::path relative = fs::path(location).lexically_normal();
-  if (relative.empty() || location.find('\0') != std::string_view::npos || relative.has_root_path() ||
-      *relative.begin() == "..") {
-    fail(ErrorKind::kInvalidModel, "its data is in {}, but external data must be inside the model's folder",
-         quote(location));
-  }
-  const fs::path folder = path_->has_parent_path() ? path_->parent_path() : fs::path(".");
-  const fs::path file = resolved(folder / relative);
-  if (file.empty()) {
-    fail(ErrorKind::kNoSuchFile, "its data is in {}, which is missing. Keep that file beside the model.",
-         quote((folder / relative).string()));
-  }
-  // Hugging Face's cache holds the model and its data as links into one other folder, so that folder counts too.
-  if (!lies_within(file, resolved(folder)) && file.parent_path() != resolved(*path_).parent_path()) {
+  if (data_folder_.empty()) {
     fail(ErrorKind::kInvalidModel,
-         "its data is in {}, a link to {}, but external data must be inside the model's folder", quote(location),
-         quote(file.string()));
+         "its data is in the file {}, which only a model opened by its path can find. For a model given as bytes, name "
+         "the folder of its external data.",
+         quote(location));
   }
-  std::error_code ignored;
-  if (!fs::is_regular_file(file, ignored)) {
-    fail(ErrorKind::kInvalidModel, "its data is in {}, which is not a regular file", quote(location));
-  }
-  return map(file);
+  return map(locate_data(location, data_folder_, path_));
 }
 
 void Storage::count_expansion(std::int64_t bytes) {

@@ -93,9 +93,9 @@ void require_not_source(const Model& source, const fs::path& path) {
        "cannot write {}: it is the model being read, or holds its data. Name another file.", quote(path.string()));
 }
 
-bool share_folder(const fs::path& a, const fs::path& b) {
+bool is_in_folder(const fs::path& file, const fs::path& folder) {
   std::error_code ignored;
-  return fs::equivalent(fs::absolute(a, ignored).parent_path(), fs::absolute(b, ignored).parent_path(), ignored);
+  return fs::equivalent(fs::absolute(file, ignored).parent_path(), folder, ignored);
 }
 
 /// Gathers the external data of a model's tensors into one new file.
@@ -126,8 +126,14 @@ class DataFile {
     return moved.take();
   }
 
-  void save(const Model& source) const {
+  void save(const Model& source, const fs::path& model_path) const {
     if (pieces_.empty()) return;
+    std::error_code ignored;
+    if (fs::exists(model_path, ignored) && !fs::is_regular_file(model_path, ignored)) {
+      fail(ErrorKind::kNoSuchFile,
+           "cannot write {}: it is not a regular file, so its external data cannot lie beside it",
+           quote(model_path.string()));
+    }
     require_not_source(source, path_);
     write_pieces_atomically(path_, pieces_);
   }
@@ -229,16 +235,13 @@ std::string transform(MessageKind kind, std::string_view encoded, const MessageE
 
 void save_model(std::string encoded, const Model& source, const fs::path& path) {
   require_not_source(source, path);
-  std::error_code ignored;
-  if (fs::exists(path, ignored) && !fs::is_regular_file(path, ignored)) {
-    fail(ErrorKind::kNoSuchFile, "cannot write {}: it exists, and is not a regular file", quote(path.string()));
-  }
-  if (source.storage.path() && !share_folder(*source.storage.path(), path)) {
+  const fs::path& data_folder = source.storage.data_folder();
+  if (!data_folder.empty() && !is_in_folder(path, data_folder)) {
     DataFile data(source.storage, fs::path(path) += ".data");
     encoded = transform(kModel, encoded, [&](MessageKind kind, std::string message) {
       return kind == kTensor ? data.adopt(std::move(message)) : std::move(message);
     });
-    data.save(source);
+    data.save(source, path);
   }
   write_file_atomically(path, encoded);
 }
