@@ -88,3 +88,46 @@ sys.exit(os.wait()[1] != 0)
 def test_a_session_works_after_a_fork():
     model = model_from_text("g (float[N,N] x) => (float[N,N] y) { p = MatMul(x, x)\n y = Add(p, x) }")
     subprocess.run([sys.executable, "-c", FORK], input=model.SerializeToString(), timeout=60, check=True)
+
+
+LIMITED_ADDRESS_SPACE = """
+import resource, sys
+import numpy as np
+import steppe
+
+def open_and_run(rows):
+    session = steppe.InferenceSession(sys.argv[1], options, ["CPUExecutionProvider"])
+    assert session.run(None, {"x": np.ones((rows, 4), np.float32)})[0] == 16 * rows
+    assert session.stats()["arena_bytes"] >= 16 * rows
+    return session
+
+options = steppe.SessionOptions()
+options.intra_op_num_threads = 1
+open_and_run(1)
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (256 << 20),) * 2)
+sessions = [open_and_run(1) for _ in range(100)]
+open_and_run(1 << 20)
+print(len(sessions))
+"""
+
+
+def test_address_space_follows_what_a_session_needs(tmp_path):
+    text = "g (float[N,4] x) => (float y) { p = MatMul(x, w)  y = ReduceSum<keepdims=0>(p) }"
+    model = model_from_text(text, initializers={"w": np.ones((4, 4), np.float32)})
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    command = [sys.executable, "-c", LIMITED_ADDRESS_SPACE, tmp_path / "model.onnx"]
+    finished = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=False)
+    assert finished.stdout == "100\n", finished.stderr
+
+
+def test_tensors_keep_their_values_while_the_arena_grows():
+    model = model_from_text(
+        """g (float[N,1] x, int64 n) => (float[?,1] y) {
+        first = MatMul(x, w)
+        last = Loop(n, , first) <body = b (int64 i, bool go, float[?,1] old) => (bool again, float[?,1] new) {
+            again = Identity(go)  scaled = MatMul(old, w)  new = Concat<axis=0>(scaled, first, old) }>
+        y = Concat<axis=0>(last, first) }""",
+        initializers={"w": np.float32([[-1]])},
+    )
+    check(model, [{"x": random_array((5, 1)), "n": np.array(n)} for n in (16, 2, 16)])

@@ -98,7 +98,8 @@ def test_a_usual_layer_is_one_kernel(device, name, width, direction):
     call = op(name, "x", *weights, LENGTHS, *states, outputs=1 + len(states), **attributes)
     table = Table(INPUTS | {"state": f"{count} N {width}"}, [call], [{"T": 7, "N": 5}, {"T": 1, "N": 18}], atol=1e-4)
     table.check(device)
-    plan = steppe.explain(model_of([call], table.declared({}), 21)[0].SerializeToString(), target="sm_90")
+    model = model_of([call], table.declared({}), 21)[0].SerializeToString()
+    plan = steppe.explain(model, target="cpu" if device == "cpu" else "sm_90")
     assert [kernel["kind"] for kernel in plan["kernels"]].count("recurrence") == 1
 
 

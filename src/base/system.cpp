@@ -5,7 +5,6 @@
 #include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/sysinfo.h>
 #include <sys/utsname.h>
@@ -57,12 +56,61 @@ int write_all(int descriptor, std::string_view bytes) {
   return 0;
 }
 
-/// As much as could ever be backed, short of what would leave other reservations no address space.
-std::size_t bytes_worth_reserving() {
-  std::size_t bytes = std::min(std::size_t{256} << 30, host_memory_bytes());
-  rlimit limit{};
-  if (::getrlimit(RLIMIT_AS, &limit) == 0) bytes = std::min<std::size_t>(bytes, limit.rlim_cur / 8);
-  return bytes;
+/// Closes the descriptor too.
+int write_and_close(int descriptor, const std::vector<std::string_view>& pieces) {
+  int code = 0;
+  for (std::size_t i = 0; i < pieces.size() && code == 0; ++i) code = write_all(descriptor, pieces[i]);
+  return ::close(descriptor) != 0 && code == 0 ? errno : code;
+}
+
+/// Only root can give a file away. If the group cannot be kept either, its rights do not pass to another group.
+void inherit_permissions(int descriptor, const struct stat& earlier) {
+  const bool keeps_group = ::fchown(descriptor, earlier.st_uid, earlier.st_gid) == 0 ||
+                           ::fchown(descriptor, static_cast<uid_t>(-1), earlier.st_gid) == 0;
+  ::fchmod(descriptor, earlier.st_mode & (S_IRWXU | (keeps_group ? S_IRWXG : 0) | S_IRWXO));
+}
+
+/// `earlier` is the file whose permissions the new one takes, or null.
+int write_and_rename(const std::filesystem::path& path, const std::vector<std::string_view>& pieces,
+                     const struct stat* earlier) {
+  std::random_device random;
+  const std::filesystem::path partial = path.parent_path() / fmt::format(".steppe-{:08x}{:08x}", random(), random());
+  int descriptor = -1;
+  const PartialFile removed_on_signal(partial, [&] {
+    descriptor = ::open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, earlier != nullptr ? 0600 : 0666);
+    if (descriptor < 0) fail_on_file("write", path, errno);
+  });
+  if (earlier != nullptr) inherit_permissions(descriptor, *earlier);
+  int code = write_and_close(descriptor, pieces);
+  if (code == 0 && ::rename(partial.c_str(), path.c_str()) != 0) code = errno;
+  if (code != 0) ::unlink(partial.c_str());
+  return code;
+}
+
+int write_in_place(const std::filesystem::path& path, const std::vector<std::string_view>& pieces) {
+  const int descriptor = ::open(path.c_str(), O_WRONLY | O_TRUNC | O_NOCTTY | O_CLOEXEC);
+  return descriptor < 0 ? errno : write_and_close(descriptor, pieces);
+}
+
+/// Where a chain of links ends, which need not exist.
+std::filesystem::path link_target(std::filesystem::path path) {
+  constexpr int kMostLinks = 40;  // As in Linux.
+  std::error_code problem;
+  for (int links = 0; links < kMostLinks; ++links) {
+    const std::filesystem::path next = std::filesystem::read_symlink(path, problem);
+    if (problem) break;
+    path = path.parent_path() / next;
+  }
+  return path;
+}
+
+std::size_t in_whole_steps(std::size_t bytes) {
+  constexpr std::size_t kStep = 64 << 10;
+  return (bytes / kStep + 1) * kStep;
+}
+
+[[noreturn]] void fail_for_memory(std::size_t bytes) {
+  fail(ErrorKind::kOutOfMemory, "out of host memory: the run needs {} MiB for intermediate tensors", bytes >> 20);
 }
 
 }  // namespace
@@ -111,24 +159,18 @@ void write_file_atomically(const std::filesystem::path& path, std::string_view b
 }
 
 void write_pieces_atomically(const std::filesystem::path& path, const std::vector<std::string_view>& pieces) {
-  std::random_device random;
-  const std::filesystem::path partial = path.parent_path() / fmt::format(".steppe-{:08x}{:08x}", random(), random());
-  int descriptor = -1;
-  const PartialFile removed_on_signal(partial, [&] {
-    descriptor = ::open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-    if (descriptor < 0) fail_on_file("write", path, errno);
-  });
-  int code = 0;
-  for (std::size_t i = 0; i < pieces.size() && code == 0; ++i) code = write_all(descriptor, pieces[i]);
-  if (::close(descriptor) != 0 && code == 0) code = errno;
-  if (code == 0 && ::rename(partial.c_str(), path.c_str()) != 0) code = errno;
-  if (code == 0) return;
-  ::unlink(partial.c_str());
-  fail_on_file("write", path, code);
+  struct stat earlier {};
+  const bool exists = ::stat(path.c_str(), &earlier) == 0;
+  if (!exists && errno != ENOENT) fail_on_file("write", path, errno);
+  // /dev/stdout may lead to a regular file that has no name any more.
+  const bool in_place = exists && (!S_ISREG(earlier.st_mode) || earlier.st_nlink == 0);
+  const int code = in_place ? write_in_place(path, pieces)
+                            : write_and_rename(link_target(path), pieces, exists ? &earlier : nullptr);
+  if (code != 0) fail_on_file("write", path, code);
 }
 
-GrowingMemory::~GrowingMemory() {
-  if (start_ != nullptr) ::munmap(start_, reserved_);
+void replace_file(const std::filesystem::path& path, std::string_view bytes) {
+  if (const int code = write_and_rename(path, {bytes}, nullptr); code != 0) fail_on_file("write", path, code);
 }
 
 std::size_t host_memory_bytes() {
@@ -136,22 +178,31 @@ std::size_t host_memory_bytes() {
   return ::sysinfo(&machine) == 0 ? (machine.totalram + machine.totalswap) * machine.mem_unit : SIZE_MAX;
 }
 
-std::byte* GrowingMemory::grow_to(std::size_t bytes) {
-  constexpr std::size_t kStep = 64 << 10;
-  if (start_ != nullptr && bytes <= size_) return start_;
-  const std::size_t needed = (bytes / kStep + 1) * kStep;
-  for (std::size_t size = start_ == nullptr ? bytes_worth_reserving() : 0; size >= needed; size /= 2) {
-    void* start = ::mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+GrowingMemory::GrowingMemory(std::size_t bytes) {
+  constexpr std::size_t kHeadroom = 4;
+  // A system that overcommits would grant any size, and kill the process as it fills that.
+  const std::size_t most = host_memory_bytes();
+  if (bytes >= most) fail_for_memory(bytes);
+  const std::size_t least = in_whole_steps(bytes);
+  for (const std::size_t capacity : {in_whole_steps(std::min(least * kHeadroom, most)), least}) {
+    void* start = ::mmap(nullptr, capacity, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED) continue;
-    ::madvise(start, size, MADV_HUGEPAGE);
+    ::madvise(start, capacity, MADV_HUGEPAGE);
     start_ = static_cast<std::byte*>(start);
-    reserved_ = size;
-    break;
+    capacity_ = capacity;
+    return;
   }
-  if (needed < bytes || needed > reserved_ || ::mprotect(start_, needed, PROT_READ | PROT_WRITE) != 0) {
-    fail(ErrorKind::kOutOfMemory, "out of host memory: the run needs {} MiB for intermediate tensors", bytes >> 20);
-  }
-  size_ = needed;
+  fail_for_memory(bytes);
+}
+
+GrowingMemory::~GrowingMemory() { ::munmap(start_, capacity_); }
+
+std::byte* GrowingMemory::grow_to(std::size_t bytes) {
+  if (bytes <= size_) return start_;
+  expect(bytes <= capacity_, "memory grows within its reservation");
+  const std::size_t size = std::min(in_whole_steps(bytes), capacity_);
+  if (::mprotect(start_, size, PROT_READ | PROT_WRITE) != 0) fail_for_memory(bytes);
+  size_ = size;
   return start_;
 }
 

@@ -38,26 +38,31 @@ class MappedFile {
   std::string_view bytes_;
 };
 
-/// Writes beside `path` and renames, so that readers see the old file or the whole new one.
+/// Writes a file that the user named, so that readers see the old file or the whole new one. A link is followed, and
+/// a file that is replaced passes on its permissions. A pipe or a device is written to in place.
 STEPPE_API void write_file_atomically(const std::filesystem::path& path, std::string_view bytes);
 /// The same, for `pieces` one after another.
 void write_pieces_atomically(const std::filesystem::path& path, const std::vector<std::string_view>& pieces);
+/// Puts a new file in the place of whatever `path` is, a link too. For a folder that others may write to, as a cache.
+void replace_file(const std::filesystem::path& path, std::string_view bytes);
 
-/// Host memory that grows without moving: address space is reserved at first use, and backed as it is asked for.
+/// Host memory that grows without moving, within address space that it reserves.
 class GrowingMemory {
  public:
-  GrowingMemory() = default;
+  /// Reserves at least `bytes`, and a few times as much if the system allows.
+  explicit GrowingMemory(std::size_t bytes);
   GrowingMemory(const GrowingMemory&) = delete;
   GrowingMemory& operator=(const GrowingMemory&) = delete;
   ~GrowingMemory();
 
-  /// Makes the first `bytes` usable, and returns their start.
+  /// Makes the first `bytes` usable, and returns their start. They may not pass the capacity.
   std::byte* grow_to(std::size_t bytes);
   std::size_t size() const { return size_; }
+  std::size_t capacity() const { return capacity_; }
 
  private:
   std::byte* start_ = nullptr;
-  std::size_t reserved_ = 0;
+  std::size_t capacity_ = 0;
   std::size_t size_ = 0;
 };
 

@@ -7,7 +7,9 @@
 #include <mutex>
 #include <utility>
 
+#include "base/fail.h"
 #include "base/system.h"
+#include "cpu/arena.h"
 #include "cpu/routine.h"
 #include "plan/run_log.h"
 
@@ -18,7 +20,7 @@ using Routines = std::vector<std::unique_ptr<Routine>>;
 
 /// The memory of one run at a time.
 struct Workspace {
-  GrowingMemory arena;
+  Arena arena;
   Scratch scratch;
   std::size_t counted_bytes = 0;
 };
@@ -45,11 +47,11 @@ std::unique_ptr<Routine> make_routine(Plan& plan, const Kernel& kernel) {
 
 class HostMachine final : public Machine {
  public:
-  HostMachine(const RunState& state, const Routines& routines, GrowingMemory& arena,
+  HostMachine(const RunState& state, const Routines& routines, Arena& arena,
               const std::vector<Destination>& destinations)
       : state_(state), routines_(routines), arena_(arena), destinations_(destinations), tensors_(destinations.size()) {}
 
-  void* arena(std::size_t offset, std::size_t end) override { return arena_.grow_to(end) + offset; }
+  void* arena(std::size_t offset, std::size_t end) override { return arena_.block(offset, end); }
 
   void* allocate(int buffer, std::size_t bytes) override {
     const Buffer& wanted = state_.plan.buffers[buffer];
@@ -98,7 +100,7 @@ class HostMachine final : public Machine {
  private:
   RunState state_;
   const Routines& routines_;
-  GrowingMemory& arena_;
+  Arena& arena_;
   const std::vector<Destination>& destinations_;
   std::vector<Tensor> tensors_;
   /// The outputs that got memory before their own count was known.
@@ -165,6 +167,7 @@ class HostExecutable final : public Executable {
     Lease(const Lease&) = delete;
     Lease& operator=(const Lease&) = delete;
     ~Lease() {
+      workspace().arena.trim();
       const std::size_t bytes = workspace().arena.size() + workspace().scratch.size();
       owner_.workspace_bytes_ += bytes - std::exchange(workspace().counted_bytes, bytes);
       const std::lock_guard lock(owner_.mutex_);
@@ -205,7 +208,10 @@ const char* kind_of(const Kernel& kernel) {
   if (kernel.kind != Kernel::Kind::kSpecial) return kernel.kind == Kernel::Kind::kRow ? "row" : "element";
   if (head->is<prim::Sort>()) return "sort";
   if (head->is<prim::Compact>()) return "compact";
-  return head->is<prim::Suppress>() ? "suppress" : "roi_align";
+  if (head->is<prim::Suppress>()) return "suppress";
+  if (head->is<prim::RoiAlign>()) return "roi_align";
+  expect(head->is<prim::Recurrence>(), "each special kernel has a kind");
+  return "recurrence";
 }
 
 std::unique_ptr<Executable> make_executable(Plan plan, int threads) {

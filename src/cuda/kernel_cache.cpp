@@ -174,7 +174,7 @@ bool KernelCache::try_to_write(const std::string& name, const std::string& bytes
   std::error_code ignored;
   fs::create_directories(folder_, ignored);
   try {
-    write_file_atomically(folder_ / name, bytes);
+    replace_file(folder_ / name, bytes);
     return true;
   } catch (const Error&) {
     if (must_write_) throw;
