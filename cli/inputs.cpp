@@ -28,8 +28,23 @@ bool is_present(const fs::path& path) {
   return fs::exists(path, ignored);
 }
 
+NameFilter names_an_input(const ModelInfo& info) {
+  return [&info](const std::string& name) { return find_input(info, name) != nullptr; };
+}
+
+/// For a file that must give some input. If it has no numeric array, the error says what it has instead.
+std::vector<NamedTensor> read_some_tensors(const fs::path& path, const NameFilter& is_needed) {
+  std::vector<NamedTensor> tensors = read_tensors(path, is_needed);
+  if (!tensors.empty()) return tensors;
+  std::error_code ignored;
+  // A pipe cannot be read again.
+  if (fs::is_regular_file(path, ignored)) read_tensors(path);
+  fail(ErrorKind::kInvalidArgument, "{} holds no numeric array", quote(path.string()));
+}
+
 Tensor member_for(const std::string& name, const fs::path& path) {
-  const std::vector<NamedTensor> tensors = read_tensors(path);
+  const std::vector<NamedTensor> tensors =
+      read_some_tensors(path, [&](const std::string& member) { return member == name; });
   if (tensors.size() == 1) return tensors[0].tensor;
   const auto found = std::ranges::find(tensors, name, &NamedTensor::name);
   if (found == tensors.end()) {
@@ -43,7 +58,7 @@ std::vector<NamedTensor> read_argument(const ModelInfo& info, const std::string&
   const Assignment assignment = split_assignment(info, text);
   if (assignment.name) return {{*assignment.name, member_for(*assignment.name, assignment.value)}};
   if (!is_present(text)) reject_unknown_name(info, text);
-  std::vector<NamedTensor> tensors = read_tensors(text);
+  std::vector<NamedTensor> tensors = read_some_tensors(text, names_an_input(info));
   if (tensors.size() == 1 && find_input(info, tensors[0].name) == nullptr) {
     tensors[0].name = only_input(info, "--input", text);
   }
@@ -85,11 +100,13 @@ void add_named_files(const ModelInfo& info, const fs::path& folder, Inputs& inpu
 void add_archive_members(const ModelInfo& info, const fs::path& folder, Inputs& inputs) {
   std::set<fs::path> archives;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    if (entry.path().extension() == ".npz") archives.insert(entry.path());
+    // macOS keeps the attributes of x.npz in ._x.npz, which is no archive.
+    const bool is_sidecar = entry.path().filename().string().starts_with("._");
+    if (entry.path().extension() == ".npz" && !is_sidecar) archives.insert(entry.path());
   }
   for (const fs::path& path : archives) {
     if (std::ranges::all_of(info.inputs, [&](const ValueInfo& input) { return inputs.contains(input.name); })) return;
-    for (const NamedTensor& member : read_tensors(path)) {
+    for (const NamedTensor& member : read_tensors(path, names_an_input(info))) {
       if (find_input(info, member.name) != nullptr) inputs.emplace(member.name, member.tensor);
     }
   }

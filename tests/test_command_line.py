@@ -174,6 +174,28 @@ def test_a_bad_tensor_file_is_named(name, content, message, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "inputs", ["--inputs data", "--input data/both.npz", "--input a=data/both.npz --input b=one.npz"]
+)
+def test_what_is_no_numeric_array_is_passed_over(inputs, tmp_path):
+    (tmp_path / "data").mkdir()
+    np.savez("data/both.npz", labels=np.array(["cat", "dog"]), a=A, notes=np.array({"epoch": 3}), b=B)
+    np.savez("data/about.npz", title=np.array("only text"))
+    np.savez("one.npz", B, labels=np.array(["cat"]))
+    (tmp_path / "data" / "._both.npz").write_bytes(b"\0\5\26\7\0\2\0\0Mac OS X        ")
+    succeed(f"run model.onnx --device cpu {inputs} --output out")
+    assert_close([np.load("out/y.npy")], [A - B])
+
+
+@pytest.mark.parametrize("inputs", ["--inputs data", "--input data/x.npz", "--input a=data/x.npz --input b=b.npy"])
+def test_an_input_of_strings_is_named(inputs, tmp_path):
+    (tmp_path / "data").mkdir()
+    np.savez("data/x.npz", a=np.array(["cat"]), b=B)
+    error = fail(f"run model.onnx --device cpu {inputs}")
+    assert 'member "a.npy"' in error
+    assert "<U3" in error
+
+
+@pytest.mark.parametrize(
     ("command", "message"),
     [
         ("run model.onnx --input a=a.npy", 'not given: "b" (float32[N,M])'),

@@ -4,6 +4,7 @@
 #include <zlib.h>
 
 #include <algorithm>
+#include <optional>
 #include <set>
 
 #include "files/byte_reader.h"
@@ -145,7 +146,8 @@ Tensor inflate_member(std::string_view packed, std::uint64_t size) {
   return buffer;
 }
 
-Tensor parse_member(const Entry& entry, std::string_view bytes) {
+/// Nothing for a sound member that holds no numeric array, unless it is needed.
+std::optional<Tensor> parse_member(const Entry& entry, std::string_view bytes, bool is_needed) {
   if (entry.encrypted) fail(ErrorKind::kInvalidArgument, "it is encrypted");
   Tensor inflated;
   if (entry.method == kDeflated) {
@@ -157,12 +159,17 @@ Tensor parse_member(const Entry& entry, std::string_view bytes) {
   if (crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()) != entry.checksum) {
     fail(ErrorKind::kInvalidArgument, "it is damaged: its checksum is wrong");
   }
-  return parse_npy(bytes);
+  try {
+    return parse_npy(bytes);
+  } catch (const Error& error) {
+    if (is_needed || error.kind() == ErrorKind::kOutOfMemory) throw;
+    return std::nullopt;
+  }
 }
 
 }  // namespace
 
-std::vector<NamedTensor> parse_npz(std::string_view bytes) {
+std::vector<NamedTensor> parse_npz(std::string_view bytes, const NameFilter& is_needed) {
   const Directory directory = find_directory(bytes);
   ByteReader entries = reader_at(bytes, directory.offset, "the directory");
   std::vector<NamedTensor> tensors;
@@ -178,7 +185,9 @@ std::vector<NamedTensor> parse_npz(std::string_view bytes) {
       const std::string_view packed = packed_bytes(bytes, entry);
       if (packed.size() > unclaimed) fail(ErrorKind::kInvalidArgument, "it is damaged: it overlaps other members");
       unclaimed -= packed.size();
-      tensors.push_back({std::string(name), parse_member(entry, packed)});
+      if (auto tensor = parse_member(entry, packed, !is_needed || is_needed(std::string(name)))) {
+        tensors.push_back({std::string(name), std::move(*tensor)});
+      }
     } catch (const Error& error) {
       fail(error.kind(), "member {}: {}", quote(entry.name), error.what());
     }

@@ -4,12 +4,13 @@
 #include <string_view>
 #include <vector>
 
-#include "steppe/tensor.h"
+#include "steppe/tensor_files.h"
 
 namespace steppe::files {
 
 constexpr std::string_view kZipMagic = "PK";
 
-std::vector<NamedTensor> parse_npz(std::string_view bytes);
+/// With no `is_needed`, every member is.
+std::vector<NamedTensor> parse_npz(std::string_view bytes, const NameFilter& is_needed = {});
 
 }  // namespace steppe::files
