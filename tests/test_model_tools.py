@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 import steppe
 from steppe import errors
@@ -116,6 +117,48 @@ def test_shapes_of_a_loop_hold_for_every_iteration(tmp_path):
     assert len({"N", shapes["grows"][0], shapes["grown"][0], shapes["all"][0], shapes["each"][0]}) == 5
     feed = {"x": random_array((2, 4)), "n": np.array(3)}
     assert_close(onnxruntime_outputs(written, feed), onnxruntime_outputs(model, feed))
+
+
+def test_a_branch_that_the_shapes_rule_out_does_not_stop_onnx_runtime(tmp_path):
+    # PyTorch exports x.squeeze(1) so.
+    text = """g (float[N,M] x) => (float[?] y) <int64[1] one = {1}, int64[1] rest = {-1}> {
+        width = Shape<start=1>(x)
+        is_one = Equal(width, one)
+        u = If(is_one) <then_branch = t () => (float[] t2) { t1 = Squeeze(x, one)  t2 = Neg(t1) },
+                        else_branch = e () => (float[] e1) { e1 = Relu(x) }>
+        unused = MatMul(x, x)
+        y = Reshape(u, rest)
+    }"""
+    written, summary = with_shapes(model_from_text(text), tmp_path, shapes={"x": (2, 3)})
+    assert summary["unshaped"].keys() == {"t1", "t2", "unused"}
+    feed = {"x": random_array((2, 3))}
+    assert_close(onnxruntime_outputs(written, feed) + run(written, feed), [np.maximum(feed["x"], 0).ravel()] * 2)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        """y = If(c) <then_branch = t () => (float[] t1) { t1 = MatMul(x, x) },
+                      else_branch = e () => (float[] e1) { e1 = Identity(x) }>""",
+        """square = MatMul(x, x)
+           y = If(c) <then_branch = t () => (float[] t1) {
+               t1, t2 = If(c) <then_branch = p () => (float[] p1, float[] p2) { p1 = Neg(x)  p2 = Neg(square) },
+                               else_branch = q () => (float[] q1, float[] q2) { q1 = Abs(square)  q2 = Abs(x) }> },
+                      else_branch = e () => (float[] e1) { e1 = Identity(x) }>""",
+        """n = Cast<to=7>(c)
+           y = Loop(n, , x) <body = b (int64 i, bool go, float[] old) => (bool again, float[] new) {
+               again = Identity(go)  new = MatMul(old, x) }>""",
+    ],
+    ids=["If", "nested", "Loop"],
+)
+def test_an_impossible_subgraph_fails_only_when_it_runs(nodes, tmp_path):
+    model = model_from_text(f"g (float[N,M] x, bool c) => (float[?,?] y) {{ {nodes} }}")
+    written, _ = with_shapes(model, tmp_path, shapes={"x": (2, 3)})
+    x = random_array((2, 3))
+    for outputs_of, failure in (onnxruntime_outputs, InvalidArgument), (run, errors.SteppeError):
+        assert_close(outputs_of(written, {"x": x, "c": np.array(False)}), [x])
+        with raises(failure, "/impossible"):
+            outputs_of(written, {"x": x, "c": np.array(True)})
 
 
 def test_shapes_keep_all_else_and_mend_wrong_declarations(tmp_path):

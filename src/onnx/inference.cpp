@@ -127,8 +127,11 @@ class Walker {
   }
 
   Results infer_node(const NodeProto& node, Scope& scope) {
+    const bool has_optional_scope = node.op_type == "If" || node.op_type == "Loop";
     for (const std::string_view name : names_read(node)) {
-      if (!name.empty()) look_up(name, scope);
+      if (name.empty()) continue;
+      const Inferred value = look_up(name, scope);
+      if (value.is_impossible && !has_optional_scope) return Results(node.outputs.size(), value);
     }
     Results inputs;
     for (const std::string& name : node.inputs) {
@@ -139,6 +142,7 @@ class Walker {
     Results results = node.op_type == "If"     ? infer_if(node, inputs, scope)
                       : node.op_type == "Loop" ? infer_loop(node, inputs, scope)
                                                : Results();
+    if (const Inferred* impossible = first_impossible(results)) return Results(node.outputs.size(), *impossible);
     results.resize(node.outputs.size(), {{}, describe(Source{node.name, node.op_type}) + ": its shapes are not known"});
     return results;
   }

@@ -79,7 +79,7 @@ enum : std::uint32_t {
 };
 }
 namespace attribute_type {
-enum : std::int64_t { kFloat = 1, kInteger = 2, kString = 3, kFloats = 6, kIntegers = 7, kStrings = 8 };
+enum : std::int64_t { kFloat = 1, kInteger = 2, kString = 3, kTensor = 4, kFloats = 6, kIntegers = 7, kStrings = 8 };
 }
 namespace tensor_field {
 enum : std::uint32_t {

@@ -7,6 +7,7 @@
 #include "onnx/schema.h"
 #include "onnx/writer.h"
 #include "steppe/model_tools.h"
+#include "tools/placeholder_nodes.h"
 
 namespace steppe {
 namespace {
@@ -73,7 +74,8 @@ class Annotator {
   Annotator(const onnx::Model& model, const InputShapes& shapes)
       : model_(model), inference_(onnx::infer(model, shapes)), names_(model.info, inference_) {}
 
-  std::string annotate(const onnx::GraphProto& graph) {
+  /// `owner` is the node that holds the graph, unless that is the main one.
+  std::string annotate(const onnx::GraphProto& graph, const onnx::PlacedNode& owner = {}) {
     Message result(graph.encoded,
                    {graph_field::kNode, graph_field::kInput, graph_field::kOutput, graph_field::kValueInfo});
     std::unordered_set<std::string_view> defaults;
@@ -82,8 +84,16 @@ class Annotator {
       result.add(graph_field::kInput, defaults.contains(name_in(input)) ? std::string(input) : redeclare(graph, input));
     }
     add_nodes(graph, result);
-    for (const std::string_view output : fields_of(graph.encoded, graph_field::kOutput)) {
-      result.add(graph_field::kOutput, redeclare(graph, output));
+    std::map<std::string_view, ValueInfo> replaced;
+    for (std::size_t i = 0; const std::string_view output : fields_of(graph.encoded, graph_field::kOutput)) {
+      const std::size_t index = i++;
+      const std::string_view name = name_in(output);
+      if (!find(graph, name).is_impossible) {
+        result.add(graph_field::kOutput, redeclare(graph, output));
+        continue;
+      }
+      if (!replaced.contains(name)) replaced[name] = add_placeholder(graph, index, owner, result);
+      result.add(graph_field::kOutput, onnx::encode(replaced[name], output));
     }
     return result.take();
   }
@@ -127,7 +137,10 @@ class Annotator {
     for (const onnx::ValueInfoProto& output : graph.outputs) outputs.insert(output.info.name);
 
     for (const onnx::NodeProto& node : graph.nodes) {
-      result.add(graph_field::kNode, annotate(node));
+      const auto is_impossible = [&](const std::string& name) { return find(graph, name).is_impossible; };
+      const bool fails =
+          std::ranges::any_of(node.inputs, is_impossible) || std::ranges::any_of(node.outputs, is_impossible);
+      if (!fails) result.add(graph_field::kNode, annotate_node({&graph, &node}));
       for (const std::string& name : node.outputs) {
         if (name.empty()) continue;
         const onnx::Inferred& value = find(graph, name);
@@ -135,6 +148,7 @@ class Annotator {
         if (!value.only_form()) {
           summary_.unshaped.push_back({name, value.forms.empty() ? value.problem : "its rank depends on a branch"});
         }
+        if (fails) earlier.erase(name);
         if (value.forms.empty()) continue;
         if (!outputs.contains(name))
           result.add(graph_field::kValueInfo, onnx::encode(declare(name, value), earlier[name]));
@@ -145,7 +159,38 @@ class Annotator {
     for (const auto& entry : earlier) result.add(graph_field::kValueInfo, entry.second);
   }
 
-  std::string annotate(const onnx::NodeProto& node) {
+  /// Adds the nodes that stand in for an impossible output of an If's or a Loop's subgraph, and declares it.
+  ValueInfo add_placeholder(const onnx::GraphProto& graph, std::size_t index, const onnx::PlacedNode& owner,
+                            Message& result) const {
+    const onnx::NodeProto& node = *owner.node;
+    const bool is_loop = node.op_type == "Loop";
+    const ValueInfo& declared = graph.outputs[index].info;
+    const bool is_condition = is_loop && index == 0;
+    DType dtype = is_condition ? DType::kBool : declared.dtype.value_or(DType::kFloat32);
+    std::vector<std::int64_t> shape;
+    // The other branch, or a carried value's start, shows what the output would be.
+    const std::size_t outer = is_loop ? index - 1 : index;
+    if (!is_condition && outer < node.outputs.size() && !find(*owner.graph, node.outputs[outer]).forms.empty()) {
+      const Value form = find(*owner.graph, node.outputs[outer]).forms.front();
+      dtype = form.dtype();
+      for (const Dim& dim : form.shape()) shape.push_back(dim.constant().value_or(1));
+    } else if (declared.shape) {
+      for (const DeclaredDim& dim : *declared.shape) shape.push_back(dim.extent.value_or(1));
+    }
+
+    const Value condition = is_loop ? Value() : find(*owner.graph, node.inputs.at(0)).only_form();
+    if (condition && uniform_constant(condition)) {
+      result.add(graph_field::kNode, unused_constant(declared.name, dtype, shape.size()));
+    } else {
+      const std::string& trigger = is_loop ? graph.inputs.at(0).info.name : node.inputs.at(0);
+      for (const std::string& added : failing_nodes(declared.name, dtype, shape, trigger))
+        result.add(graph_field::kNode, added);
+    }
+    return {declared.name, dtype, std::vector<DeclaredDim>(shape.size())};
+  }
+
+  std::string annotate_node(const onnx::PlacedNode& placed) {
+    const onnx::NodeProto& node = *placed.node;
     if (onnx::subgraphs_of(node).empty()) return std::string(node.encoded);
     Message result(node.encoded, {onnx::node_field::kAttribute});
     for (std::size_t i = 0; const std::string_view attribute : fields_of(node.encoded, onnx::node_field::kAttribute)) {
@@ -155,7 +200,8 @@ class Annotator {
         continue;
       }
       Message edited(attribute, {onnx::attribute_field::kGraph});
-      result.add(onnx::node_field::kAttribute, edited.add(onnx::attribute_field::kGraph, annotate(**subgraph)).take());
+      result.add(onnx::node_field::kAttribute,
+                 edited.add(onnx::attribute_field::kGraph, annotate(**subgraph, placed)).take());
     }
     return result.take();
   }
