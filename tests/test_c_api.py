@@ -230,3 +230,25 @@ def test_the_library_exports_only_its_own_symbols():
     ours = re.compile(r"((typeinfo|typeinfo name|vtable) for )?steppe::|STEPPE_(C|CPP)_[\d.]+$")
     assert {name for name in names if not ours.match(name)} == FUNCTIONS
     assert "steppe::Session::device() const" in names
+
+
+def test_a_declared_scalar_may_be_fed_as_a_vector():
+    _, session = load(model_from_text("g (float x) => (float y) { y = Neg(x) }").SerializeToString(), device="cpu")
+    x = np.float32([2])
+    status, outputs = run(session, [describe("x", x)])
+    assert status == OK, api.steppe_last_error()
+    assert fetch(listed(api.steppe_outputs_get, outputs)[0]).tolist() == [-2]
+    api.steppe_outputs_release(outputs)
+    api.steppe_session_release(session)
+
+
+def test_an_option_names_the_folder_of_external_data(tmp_path):
+    weight = random_array(400)
+    model = model_from_text("g () => (float[400] y) { y = Neg(w) }", initializers={"w": weight})
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True)
+    status, session = load((tmp_path / "model.onnx").read_bytes(), device="cpu", external_data_dir=str(tmp_path))
+    assert status == OK, api.steppe_last_error()
+    _, outputs = run(session, [])
+    np.testing.assert_array_equal(fetch(listed(api.steppe_outputs_get, outputs)[0]), -weight)
+    api.steppe_outputs_release(outputs)
+    api.steppe_session_release(session)

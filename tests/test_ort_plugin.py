@@ -113,6 +113,26 @@ def test_the_rest_is_left_to_onnx_runtime_with_a_warning(steps, capfd, device):
 
 
 @shares
+@pytest.mark.parametrize("stale", ["float[1,4]", "float[N,7]", "float[4]", "float"])
+def test_a_stale_shape_between_providers_is_only_a_hint(steps, stale):
+    text = f"""g (float[] x) => (float[] y) <{stale} b> {{ b = {FOREIGN} (x)  y = Neg(b) }}"""
+    assert steps(text, [{"x": X}, {"x": X[:1]}, {"x": X[0]}, {"x": X}]) == ["Binarizer", "Steppe"]
+
+
+@shares
+def test_a_group_that_its_hints_make_impossible_waits_for_the_true_shapes(steps):
+    text = f"""g (float[] x) => (float[] y) <float[1,4] a, int64[1] all = {{12}}> {{
+      a = Tanh(x)  b = {FOREIGN} (a)  c = Add(a, b)  y = Reshape(c, all)
+    }}"""
+    assert steps(text, [{"x": X}]) == ["Binarizer", "Steppe", "Steppe"]
+
+
+def test_a_declared_scalar_may_be_fed_as_a_vector(steps, device):
+    text = "g (float[N,4] x, float rate) => (float[N,4] y) { y = Mul(x, rate) }"
+    assert steps(text, [{"x": X, "rate": np.array(rate, np.float32)} for rate in (2, [3], X[0])], device) == ["Steppe"]
+
+
+@shares
 def test_strings_and_sequences_are_left(steps):
     text = """g (float[N,4] x) => (float[N,4] y, int64 count) {
       a = Floor(x)  text = Cast <to = 8> (a)  b = Cast <to = 1> (text)  y = Neg(b)

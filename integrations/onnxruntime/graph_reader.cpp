@@ -212,6 +212,8 @@ Model read_model(const OrtGraph* graph, const Nodes& nodes, const Values& inputs
                  bool copies_weights) {
   const auto model = std::make_shared<onnx::Model>();
   model->graph = read_graph(graph, nodes, inputs, outputs, copies_weights);
+  // ONNX Runtime checks its caller's inputs itself, and a file's `value_info` is often out of date.
+  model->input_shapes_are_hints = true;
   std::set<std::string> weights;
   for (const OrtNode* node : nodes) {
     for (const OrtValueInfo* value : values_read(node)) {

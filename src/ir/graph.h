@@ -228,6 +228,8 @@ struct Check {
   Expr condition;
   std::string message;
   std::vector<Expr> arguments;
+  /// The condition is one of this graph's, not of the model's: where it fails, another graph serves the run.
+  bool is_assumption = false;
 };
 
 /// What follows was built for `value` == `expected`. With nothing expected, the graph ends here.

@@ -117,8 +117,12 @@ class Importer {
   Value add_input(const ValueInfo& input) {
     const auto rank = assumptions_.ranks.find(input.name);
     expect(input.dtype && (input.shape || rank != assumptions_.ranks.end()), "each input has a type and a rank");
+    if (const auto fed = assumptions_.scalar_ranks.find(input.name); fed != assumptions_.scalar_ranks.end()) {
+      return builder_.input(input.name, *input.dtype, Shape(fed->second, 1));
+    }
     Shape shape;
-    for (const DeclaredDim& dim : input.shape ? *input.shape : std::vector<DeclaredDim>(rank->second)) {
+    const bool is_open = rank != assumptions_.ranks.end();
+    for (const DeclaredDim& dim : is_open ? std::vector<DeclaredDim>(rank->second) : *input.shape) {
       const int axis = static_cast<int>(shape.size());
       if (dim.extent && *dim.extent >= 0) {
         shape.emplace_back(*dim.extent);
@@ -185,7 +189,7 @@ class Importer {
   Values lower_operator(const NodeProto& proto, const Values& inputs, Scope& scope) {
     const Operator* entry = find_operator(proto.domain, proto.op_type);
     if (entry == nullptr) unsupported("the operator is not supported.");
-    OnnxNode node(proto, scope.opset, inputs, attributes_of(proto, scope),
+    OnnxNode node(proto, scope.opset, assumptions_.regular_shapes, inputs, attributes_of(proto, scope),
                   [&](const GraphProto& subgraph, const Values& arguments) {
                     Scope inner{&scope, scope.opset, scope.depth + 1, scope.prefix, scope.arguments};
                     for (std::size_t i = 0; i < arguments.size(); ++i)

@@ -20,8 +20,13 @@ struct Assumptions {
   /// Input dimensions with one name are equal, which lets broadcasts and reshapes be proven. Placeholder names, such
   /// as "?", never tie. A call that breaks this gets a graph without it.
   bool tie_named_dimensions = true;
-  /// The ranks of the inputs that the file gives none.
+  /// No pool's input is shorter than its window, and no Concat has an empty input whose other extents differ. That
+  /// keeps shapes and kernels simple. A call that breaks this gets a graph without it.
+  bool regular_shapes = true;
+  /// The ranks of the inputs that have no declared shape, or whose declared shape is a hint that the call contradicts.
   std::map<std::string, int> ranks;
+  /// The ranks of the declared scalars that are fed as [1], [1,1] and so on.
+  std::map<std::string, int> scalar_ranks;
   /// The optional inputs that the caller feeds.
   std::set<std::string> replaced_defaults;
   /// The values of the guards, in order. The graph is partial if it meets one more.

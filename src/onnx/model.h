@@ -74,6 +74,8 @@ struct Model {
   GraphProto graph;
   /// By domain, name and overload.
   std::map<std::tuple<std::string, std::string, std::string>, FunctionProto> functions;
+  /// The inputs' shapes were inferred or declared inside a larger model, and nothing holds a run to them.
+  bool input_shapes_are_hints = false;
 
   /// Of the default domain. Files before IR version 3 name no opsets, and mean the first.
   std::int64_t opset() const { return info.opset == 0 && info.ir_version < 3 ? 1 : info.opset; }

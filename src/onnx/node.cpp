@@ -6,10 +6,11 @@
 
 namespace steppe::onnx {
 
-OnnxNode::OnnxNode(const NodeProto& proto, int opset, Values inputs, std::vector<Attribute> attributes,
-                   GraphImporter import_subgraph)
+OnnxNode::OnnxNode(const NodeProto& proto, int opset, bool regular_shapes, Values inputs,
+                   std::vector<Attribute> attributes, GraphImporter import_subgraph)
     : proto_(proto),
       opset_(opset),
+      regular_shapes_(regular_shapes),
       inputs_(std::move(inputs)),
       input_was_read_(inputs_.size()),
       attributes_(std::move(attributes)),
@@ -123,6 +124,13 @@ DType OnnxNode::dtype(std::string_view name, std::optional<DType> fallback) {
 
 int OnnxNode::axis(std::string_view name, int rank, std::optional<std::int64_t> fallback) {
   return resolve_axis(integer(name, fallback), rank);
+}
+
+std::optional<int> OnnxNode::subgraph_input_rank(std::string_view name, int index) {
+  const auto graph = get<Subgraph>(name, "a graph");
+  if (index >= graph->inputs.size()) return std::nullopt;
+  const auto& shape = graph->inputs[index].info.shape;
+  return shape ? std::optional(static_cast<int>(shape->size())) : std::nullopt;
 }
 
 Values OnnxNode::inline_subgraph(std::string_view name, const Values& inputs) {

@@ -40,11 +40,13 @@ class OnnxNode {
   };
   using GraphImporter = std::function<Values(const GraphProto&, const Values&)>;
 
-  OnnxNode(const NodeProto& proto, int opset, Values inputs, std::vector<Attribute> attributes,
+  OnnxNode(const NodeProto& proto, int opset, bool regular_shapes, Values inputs, std::vector<Attribute> attributes,
            GraphImporter import_subgraph);
 
   int opset() const { return opset_; }
   Builder::Site site() const { return &proto_; }
+  /// See `Assumptions::regular_shapes`.
+  bool assumes_regular_shapes() const { return regular_shapes_; }
 
   int input_count() const { return static_cast<int>(inputs_.size()); }
   Value input(int index);
@@ -78,6 +80,8 @@ class OnnxNode {
   DType dtype(std::string_view name, std::optional<DType> fallback = {});
   /// An axis of a tensor of `rank`, counted from the front.
   int axis(std::string_view name, int rank, std::optional<std::int64_t> fallback = {});
+  /// The rank that the subgraph declares for its input `index`, if any.
+  std::optional<int> subgraph_input_rank(std::string_view name, int index);
   /// Lowers the subgraph in place, and returns its outputs.
   Values inline_subgraph(std::string_view name, const Values& inputs = {});
 
@@ -93,6 +97,7 @@ class OnnxNode {
 
   const NodeProto& proto_;
   int opset_;
+  bool regular_shapes_;
   Values inputs_;
   std::vector<bool> input_was_read_;
   std::vector<Attribute> attributes_;

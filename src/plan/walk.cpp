@@ -104,6 +104,7 @@ class Walker {
   void act(const step::Check& check) {
     if (frame_.values.range(check.condition).low > 0 || frame_.values[check.condition] != 0) return;
     const prim::Check& failed = *check.node->as<prim::Check>();
+    if (failed.is_assumption) throw IrregularShapes(failed.message);
     std::vector<std::string> arguments;
     arguments.reserve(check.arguments.size());
     for (const Slot argument : check.arguments) arguments.push_back(std::to_string(frame_.values[argument]));

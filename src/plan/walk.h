@@ -18,6 +18,11 @@ struct GuardMiss {
 /// Thrown when a tensor is too large for the plan's 32-bit indices.
 struct NeedsWideIndices {};
 
+/// Thrown when a check marked `is_assumption` fails. The session then turns to a plan for irregular shapes.
+struct IrregularShapes : Error {
+  explicit IrregularShapes(const std::string& message) : Error(ErrorKind::kInvalidArgument, message) {}
+};
+
 /// A tensor whose bound is larger is not given that much: the host waits for its counts instead.
 constexpr std::int64_t kMaxBoundedBytes = std::int64_t{1} << 29;
 

@@ -73,6 +73,9 @@ class PlanTour {
         return;
       } catch (const GuardMiss& miss) {
         learn(miss, feed.assumptions);
+      } catch (const IrregularShapes&) {
+        feed.assumptions.regular_shapes = false;
+        feed.assumptions.guards.clear();
       } catch (const NeedsWideIndices&) {
         expect(!wide_indices, "64-bit indices serve any tensor");
         wide_indices = true;
@@ -139,7 +142,7 @@ CompileSummary compile_kernels(const Model& model, const CompileOptions& options
          "the kernels depend on the rank of input {}, which the file leaves open; give an example of it",
          quote(unranked->name));
   }
-  const Interface interface(model.info(), Device::cpu());
+  const Interface interface(model, Device::cpu());
   for (const std::vector<NamedTensor>& example : examples)
     tour.call(interface.arrange(example), interface.all_to_host());
   return tour.compile_into(options.cache_dir);

@@ -66,6 +66,8 @@ DryRun dry_run(Plan& plan, const std::vector<Tensor>& inputs) {
     return {machine.reach(), ""};
   } catch (const DependsOnData&) {
     return {std::nullopt, "it depends on data"};
+  } catch (const IrregularShapes&) {
+    throw;
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kInternal) throw;
     const std::string_view message = error.what();

@@ -64,6 +64,9 @@ Plan plan_for(const Model& model, Feed feed, Target target, Explanation& explana
       return plan;
     } catch (const GuardMiss& miss) {
       learn(miss, feed.assumptions);
+    } catch (const IrregularShapes&) {
+      feed.assumptions.regular_shapes = false;
+      feed.assumptions.guards.clear();
     } catch (const NeedsWideIndices&) {
       expect(!target.wide_indices, "64-bit indices serve any tensor");
       target.wide_indices = true;
@@ -159,7 +162,7 @@ Explanation explain(const Model& model, const ExplainOptions& options) {
   Target target = target_for(options);
   target.keep_fp32 = options.keep_fp32;
   onnx::require_supported(model.parsed());
-  const Interface interface(model.info(), Device::cpu());
+  const Interface interface(model, Device::cpu());
   const std::vector<NamedTensor> inputs = stand_ins(model.info(), interface, options.shapes);
 
   Explanation explanation;

@@ -8,6 +8,7 @@
 #include "base/fail.h"
 #include "base/suggest.h"
 #include "ir/builder.h"
+#include "onnx/model.h"
 #include "steppe/device.h"
 
 namespace steppe {
@@ -19,7 +20,7 @@ namespace {
        describe(tensor.dtype(), tensor.shape()), describe(declared), advice);
 }
 
-void require_declared(const ValueInfo& declared, const Tensor& tensor) {
+void require_type(const ValueInfo& declared, const Tensor& tensor) {
   if (declared.dtype && tensor.dtype() != *declared.dtype) {
     reject(declared, tensor,
            fmt::format("has type {}, but must have type {}", name_of(tensor.dtype()), name_of(*declared.dtype)),
@@ -27,19 +28,42 @@ void require_declared(const ValueInfo& declared, const Tensor& tensor) {
                ? fmt::format(". NumPy makes float64 by default: convert with .astype(\"{}\")", name_of(*declared.dtype))
                : "");
   }
+}
+
+void require_extents_in_range(const ValueInfo& declared, const Tensor& tensor) {
   const std::vector<std::int64_t>& shape = tensor.shape();
-  if (declared.shape && shape.size() != declared.shape->size()) {
-    reject(declared, tensor, fmt::format("has rank {}, but must have rank {}", shape.size(), declared.shape->size()));
-  }
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-    const std::optional<std::int64_t> needed = declared.shape ? (*declared.shape)[axis].extent : std::nullopt;
-    if (needed && shape[axis] != *needed) {
-      reject(declared, tensor, fmt::format("has extent {} on axis {}, but must have {}", shape[axis], axis, *needed));
-    }
     if (shape[axis] > Builder::kMaxExtent) {
       reject(declared, tensor,
              fmt::format("has extent {} on axis {}, but may have at most {}", shape[axis], axis, Builder::kMaxExtent));
     }
+  }
+}
+
+/// How `shape` contradicts the declared one; empty if it does not.
+std::string shape_mismatch(const std::vector<DeclaredDim>& declared, const std::vector<std::int64_t>& shape) {
+  if (shape.size() != declared.size()) {
+    return fmt::format("has rank {}, but must have rank {}", shape.size(), declared.size());
+  }
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    const std::int64_t needed = declared[axis].extent.value_or(shape[axis]);
+    if (shape[axis] != needed)
+      return fmt::format("has extent {} on axis {}, but must have {}", shape[axis], axis, needed);
+  }
+  return {};
+}
+
+/// Notes in `assumptions` what the graph must know of the tensor's shape beyond the declaration.
+void admit_shape(const ValueInfo& declared, const Tensor& tensor, bool is_hint, onnx::Assumptions& assumptions) {
+  const int rank = static_cast<int>(tensor.shape().size());
+  if (!declared.shape) {
+    assumptions.ranks[declared.name] = rank;
+  } else if (declared.shape->empty() && rank > 0 && tensor.size() == 1) {
+    // As in ONNX Runtime, the tensor keeps its axes, which then show in the outputs.
+    assumptions.scalar_ranks[declared.name] = rank;
+  } else if (const std::string mismatch = shape_mismatch(*declared.shape, tensor.shape()); !mismatch.empty()) {
+    if (!is_hint) reject(declared, tensor, mismatch);
+    assumptions.ranks[declared.name] = rank;
   }
 }
 
@@ -70,11 +94,12 @@ std::string describe(const ValueInfo& value) {
   return text + ']';
 }
 
-Interface::Interface(const ModelInfo& info, Device device) : info_(info), device_(device) {
-  for (std::size_t i = 0; i < info.inputs.size() + info.optional_inputs.size(); ++i) {
+Interface::Interface(const Model& model, Device device)
+    : info_(model.info()), shapes_are_hints_(model.parsed().input_shapes_are_hints), device_(device) {
+  for (std::size_t i = 0; i < info_.inputs.size() + info_.optional_inputs.size(); ++i) {
     input_positions_.emplace(input_at(i).name, i);
   }
-  for (const ValueInfo& output : info.outputs) {
+  for (const ValueInfo& output : info_.outputs) {
     output_positions_.emplace(output.name, static_cast<int>(all_to_host_.size()));
     all_to_host_.push_back({true, Device::cpu(), std::nullopt, output.name});
   }
@@ -90,9 +115,10 @@ Feed Interface::arrange(const std::vector<NamedTensor>& inputs) const {
     const Tensor*& place = position < required ? given[position] : replacements[input.name];
     if (place != nullptr) fail(ErrorKind::kInvalidArgument, "input {} is given twice", quote(input.name));
     place = &input.tensor;
-    require_declared(input_at(position), input.tensor);
+    require_type(input_at(position), input.tensor);
+    admit_shape(input_at(position), input.tensor, shapes_are_hints_, feed.assumptions);
+    require_extents_in_range(input_at(position), input.tensor);
     require_reachable("input", input.name, input.tensor.device());
-    if (!input_at(position).shape) feed.assumptions.ranks[input.name] = static_cast<int>(input.tensor.shape().size());
   }
 
   if (inputs.size() - replacements.size() < required) {

@@ -30,8 +30,8 @@ struct Routes {
 
 class Interface {
  public:
-  /// `info` outlives the interface.
-  Interface(const ModelInfo& info, Device device);
+  /// `model` outlives the interface.
+  Interface(const Model& model, Device device);
 
   Feed arrange(const std::vector<NamedTensor>& inputs) const;
   Routes route(const std::vector<OutputRequest>& requests, const Feed& feed) const;
@@ -47,6 +47,7 @@ class Interface {
   void require_reachable(const char* role, const std::string& name, Device device) const;
 
   const ModelInfo& info_;
+  bool shapes_are_hints_;
   Device device_;
   /// The optional inputs count on from the required ones.
   std::unordered_map<std::string_view, std::size_t> input_positions_;

@@ -12,9 +12,10 @@ namespace steppe {
 namespace {
 
 /// Each plan has its own weights and arenas, so a cache is bounded by bytes as well as by number. The plans that one
-/// call can pass through (tied and not, narrow and wide) are exempt, or such a call would rebuild them every time.
+/// call can pass through (tied or not, regular or not, narrow or wide) are exempt, or such a call would rebuild them
+/// every time.
 constexpr std::size_t kMostPlans = 64;
-constexpr std::size_t kExemptPlans = 3;
+constexpr std::size_t kExemptPlans = 4;
 constexpr std::int64_t kMostSpareBytes = std::int64_t{1} << 30;
 
 /// Each miss settles one more guard, unless two plans disagree on an earlier one: another thread is writing to the
@@ -33,7 +34,8 @@ bool PlanCache::Request::extends(const Request& other) const {
   const onnx::Assumptions& own = assumptions;
   const onnx::Assumptions& asked = other.assumptions;
   return wide_indices == other.wide_indices && own.tie_named_dimensions == asked.tie_named_dimensions &&
-         own.ranks == asked.ranks && own.replaced_defaults == asked.replaced_defaults &&
+         own.regular_shapes == asked.regular_shapes && own.ranks == asked.ranks &&
+         own.scalar_ranks == asked.scalar_ranks && own.replaced_defaults == asked.replaced_defaults &&
          own.guards.size() >= asked.guards.size() &&
          std::equal(asked.guards.begin(), asked.guards.end(), own.guards.begin());
 }
@@ -43,7 +45,13 @@ PlanCache::PlanCache(const onnx::Model& model, const Target& target, Loader load
   onnx::require_supported(model);
   if (onnx::needs_random_key(model)) random_keys_.emplace();
   const auto has_rank = [](const ValueInfo& input) { return input.shape.has_value(); };
-  if (std::ranges::all_of(model.info.inputs, has_rank)) insert(make({}));
+  if (!std::ranges::all_of(model.info.inputs, has_rank)) return;
+  try {
+    insert(make({}));
+  } catch (const Error& error) {
+    // Hints that make the graph impossible are wrong, and the first call brings the true shapes.
+    if (error.kind() != ErrorKind::kInvalidModel || !model.input_shapes_are_hints) throw;
+  }
 }
 
 /// Arenas keep the size of their largest run. If memory runs out, `work` gets a second try with what they held, and a
@@ -78,6 +86,10 @@ std::vector<Tensor> PlanCache::run(onnx::Assumptions assumptions, std::vector<Te
       if (miss.ordinal < request.assumptions.guards.size()) ++relapses;
       request.assumptions.guards = entry->request.assumptions.guards;
       learn(miss, request.assumptions);
+    } catch (const IrregularShapes&) {
+      expect(request.assumptions.regular_shapes, "only a plan for regular shapes checks for them");
+      request.assumptions.regular_shapes = false;
+      request.assumptions.guards.clear();
     } catch (const NeedsWideIndices&) {
       expect(!request.wide_indices, "64-bit indices serve any tensor");
       request.wide_indices = true;

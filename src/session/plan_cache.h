@@ -19,7 +19,7 @@ class PlanCache {
   /// Makes a plan ready to run on the session's device.
   using Loader = std::function<std::unique_ptr<Executable>(Plan)>;
 
-  /// Makes the first plan, unless that needs the rank of an input. `model` outlives the cache.
+  /// Makes the first plan, unless that needs a shape that only a call brings. `model` outlives the cache.
   PlanCache(const onnx::Model& model, const Target& target, Loader load);
 
   /// Runs the plan that serves `inputs`, making it first if need be. Safe to call from several threads at once.

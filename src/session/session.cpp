@@ -58,7 +58,7 @@ class Session::State {
         choice(choose_device(options.device)),
         opening(choice.device.is_cuda() ? cuda::open_ahead(choice.device.index) : std::future<void>()),
         target(target_for(choice.device, options)),
-        interface(model.info(), choice.device),
+        interface(model, choice.device),
         plans(model.parsed(), target, loader_for(choice.device, options)) {}
 
   const Model model;

@@ -67,6 +67,14 @@ void require_length(std::size_t length, std::size_t needed, std::string_view wha
   if (length != needed) invalid("{} has {} entries, but needs {}.", what, length, needed);
 }
 
+bool handles_irregular_shapes(Builder& b, const OnnxNode& node, const Expr& is_irregular) {
+  if (is_irregular.is_constant()) return is_irregular != 0;
+  if (!node.assumes_regular_shapes()) return true;
+  b.add(prim::Check{.condition = negated(is_irregular), .message = "the shapes are irregular", .is_assumption = true},
+        {}, DType::kBool, {});
+  return false;
+}
+
 Shape joined(Shape shape, const Shape& more) {
   shape.insert(shape.end(), more.begin(), more.end());
   return shape;

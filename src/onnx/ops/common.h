@@ -48,6 +48,9 @@ void require_length(std::size_t length, std::size_t needed, std::string_view wha
 
 // Shapes.
 
+/// Whether a lowering must handle the shapes for which `is_irregular` holds. If not, a run that meets them turns to
+/// another plan, in which it must. So the usual plan pays for them with one comparison on the host at most.
+bool handles_irregular_shapes(Builder& b, const OnnxNode& node, const Expr& is_irregular);
 /// The extents of the axes `first` to `end` - 1.
 inline Shape extents(Value x, int first, int end) { return {x.shape().begin() + first, x.shape().begin() + end}; }
 Shape joined(Shape shape, const Shape& more);

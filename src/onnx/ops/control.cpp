@@ -1,4 +1,6 @@
 // Operators that pass values on.
+#include <algorithm>
+
 #include "onnx/ops/common.h"
 
 namespace steppe::onnx {
@@ -37,10 +39,16 @@ Values lower_loop(Builder& b, OnnxNode& node) {
   Values initial;
   for (int i = 2; i < node.input_count(); ++i) initial.push_back(node.input(i));
   const Expr trips = most ? host_integer(b, most, "the trip count") : std::numeric_limits<std::int64_t>::max();
+  // As in ONNX Runtime, the counter and the condition are vectors of one if the body declares them with an axis.
+  const auto parameter_shape = [&](int index, int undeclared_rank) {
+    return Shape(std::min(node.subgraph_input_rank("body", index).value_or(undeclared_rank), 1), 1);
+  };
+  const Shape counter_shape = parameter_shape(0, 0);
+  const Shape condition_shape = parameter_shape(1, enters ? enters.rank() : 0);
   Values results = b.loop(
       trips, enters ? as_flag(b, enters, "the condition") : Value(), initial,
       [&](Value iteration, const Values& carried) {
-        Values inputs{iteration, b.expand(b.scalar(DType::kBool, 1), Shape(enters ? enters.rank() : 0, 1))};
+        Values inputs{b.reshape(iteration, counter_shape), b.known(DType::kBool, condition_shape, {1})};
         inputs.insert(inputs.end(), carried.begin(), carried.end());
         const Values outputs = node.inline_subgraph("body", inputs);
         if (outputs.size() <= carried.size())

@@ -8,15 +8,32 @@ namespace {
 
 struct Pool {
   Value x;              ///< With its channels last.
-  prim::Window window;  ///< Its padding covers what `ceil_mode` adds.
+  prim::Window window;  ///< Its padding covers the overhang of the last window.
   Shape declared_after;
 };
+
+/// ONNX Runtime's count of windows rounds towards zero. So an input that falls short of the window by less than a
+/// stride gives one window, which overhangs it by this much.
+Dim overhang_of_short_input(Builder& b, const OnnxNode& node, const Dim& extent, const prim::Window& window, int axis) {
+  const std::int64_t span = span_of(window, axis);
+  const std::int64_t most = std::min(window.strides[axis], span) - 1;
+  if (most == 0) return 0;
+  const Expr missing = span - (window.before[axis] + extent + window.after[axis]);
+  const Expr is_short = both(less(0, missing), less_equal(missing, most));
+  return handles_irregular_shapes(b, node, is_short) ? select(is_short, min(max(missing, 0), most), 0) : 0;
+}
 
 Pool read_pool(Builder& b, OnnxNode& node) {
   const Value x = node.input(0, 3);
   prim::Window window = window_over(node, x, node.integers("kernel_shape"));
-  const Shape declared_after = window.after;
-  const bool rounds_up = node.flag("ceil_mode") && auto_pad_of(node) <= AutoPad::kValid;
+  Shape declared_after = window.after;
+  const bool pads_to_fit = auto_pad_of(node) > AutoPad::kValid;
+  const bool rounds_up = node.flag("ceil_mode") && !pads_to_fit;
+  for (int axis = 0; !rounds_up && !pads_to_fit && axis < window.taps.size(); ++axis) {
+    window.after[axis] = window.after[axis] + overhang_of_short_input(b, node, x.dim(axis + 2), window, axis);
+    // Before opset 19, ONNX Runtime's `count_include_pad` counts that overhang too.
+    if (node.opset() < 19) declared_after[axis] = window.after[axis];
+  }
   for (int axis = 0; rounds_up && axis < window.taps.size(); ++axis) {
     // Rounding up adds a window only if that starts before the input's end.
     const std::int64_t stride = window.strides[axis];
@@ -157,14 +174,13 @@ Value lower_global_lp_pool(Builder& b, OnnxNode& node) {
 }  // namespace
 
 Operators pooling_operators() {
+  constexpr const char* kShortInputs =
+      "An input may fall short of the window by less than a stride, as in ONNX Runtime.";
   return {
-      {"AveragePool", 1, lower_average_pool},
-      {"Col2Im", 18, lower_col2im},
-      {"GlobalAveragePool", 1, lower_global_average_pool},
-      {"GlobalLpPool", 1, lower_global_lp_pool},
-      {"GlobalMaxPool", 1, lower_global_max_pool},
-      {"LpPool", 1, lower_lp_pool},
-      {"MaxPool", 1, lower_max_pool},
+      {"AveragePool", 1, lower_average_pool, kShortInputs}, {"Col2Im", 18, lower_col2im},
+      {"GlobalAveragePool", 1, lower_global_average_pool},  {"GlobalLpPool", 1, lower_global_lp_pool},
+      {"GlobalMaxPool", 1, lower_global_max_pool},          {"LpPool", 1, lower_lp_pool, kShortInputs},
+      {"MaxPool", 1, lower_max_pool, kShortInputs},
   };
 }
 

@@ -14,11 +14,17 @@ Value drop_unless_kept(Builder& b, OnnxNode& node, Value x, const Axes& axes) {
   return node.flag("keepdims", true) ? x : b.squeeze(x, axes);
 }
 
+/// ONNX Runtime and PyTorch reduce a scalar along axis 0 or -1, and give a scalar.
+bool is_axis_of_scalar(Value x, std::int64_t axis) { return x.rank() == 0 && (axis == 0 || axis == -1); }
+
 /// The axes became an input in opset `kSince`.
 template <Reduction kReduction, int kSince = 18>
 Value lower_reduce(Builder& b, OnnxNode& node) {
   const Value x = node.input(0);
-  Axes axes = pin_axis_set(b, attribute_or_input(b, node, "axes", 1, kSince).value_or(Exprs()), x.rank());
+  Exprs named = attribute_or_input(b, node, "axes", 1, kSince).value_or(Exprs());
+  if (x.rank() == 0)
+    std::erase_if(named, [&](const Expr& axis) { return is_axis_of_scalar(x, b.pin(axis, "the axes")); });
+  Axes axes = pin_axis_set(b, named, x.rank());
   if (!node.flag("noop_with_empty_axes") && axes.empty()) axes = axis_range(0, x.rank());
   return drop_unless_kept(b, node, b.cast(kReduction(b, widened(b, x), axes), x.dtype()), axes);
 }
@@ -54,6 +60,10 @@ Value log_sum_exp(Builder& b, Value x, const Axes& axes) {
 template <MapOp kOp>
 Value lower_arg_extreme(Builder& b, OnnxNode& node) {
   const Value x = node.input(0);
+  if (is_axis_of_scalar(x, node.integer("axis", 0))) {
+    for (const std::string_view name : {"keepdims", "select_last_index"}) node.ignore(name);
+    return b.scalar(0);
+  }
   const int axis = node.axis("axis", x.rank(), 0);
   b.require(less(0, x.dim(axis)), "axis {} is empty, but needs an element to point at.", {axis});
   return drop_unless_kept(b, node, place_of_extreme(b, kOp, x, axis, node.flag("select_last_index")), {axis});

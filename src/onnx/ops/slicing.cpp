@@ -76,12 +76,63 @@ Values lower_split(Builder& b, OnnxNode& node) {
   return parts;
 }
 
+/// Whether the extents off `axis` differ.
+Expr differ_across(const Shape& a, const Shape& b, int axis) {
+  Expr differ = 0;
+  for (int other = 0; other < a.size(); ++other) {
+    if (other != axis) differ = either(differ, negated(equal(a[other], b[other])));
+  }
+  return differ;
+}
+
+/// The shape of the first part that is not empty along `axis`, or else of the first.
+Shape shape_of_filled_part(const Values& parts, int axis) {
+  const auto filled = std::ranges::find_if(parts, [&](Value part) { return less(0, part.dim(axis)) == 1; });
+  if (filled != parts.end()) return filled->shape();
+  Shape shape = parts[0].shape();
+  for (auto part = parts.rbegin(); part != parts.rend(); ++part) {
+    for (int other = 0; other < shape.size(); ++other) {
+      shape[other] = select(less(0, part->dim(axis)), part->dim(other), shape[other]);
+    }
+  }
+  return shape;
+}
+
+/// ONNX Runtime ignores the other extents of a part that is empty along `axis`, such as a cache before its first use.
+/// This gives such a placeholder the extents of the rest.
+void fit_placeholders(Builder& b, const OnnxNode& node, Values& parts, int axis) {
+  if (std::ranges::any_of(parts, [&](Value part) { return part.rank() != parts[0].rank(); })) return;
+  Expr differ = 0;
+  for (const Value part : parts) differ = either(differ, differ_across(part.shape(), parts[0].shape(), axis));
+  if (differ == 0) return;
+  Expr has_empty = 0;
+  for (const Value part : parts) has_empty = either(has_empty, equal(part.dim(axis), 0));
+  if (has_empty == 0) return;
+  // Where regular shapes are impossible, or would force an extent of 0 on the result, they are not worth assuming.
+  const bool is_expected = differ == 1 || std::ranges::any_of(parts, [](Value part) { return part.size() == 0; });
+  if (!is_expected && !handles_irregular_shapes(b, node, both(has_empty, differ))) return;
+
+  const Shape common = shape_of_filled_part(parts, axis);
+  for (Value& part : parts) {
+    Shape own = common;
+    own[axis] = part.dim(axis);
+    for (int other = 0; other < own.size(); ++other) {
+      b.require(either(equal(own[axis], 0), equal(own[other], part.dim(other))),
+                "the inputs have extents {} and {} on axis {}, but may differ only on axis {}.",
+                {own[other], part.dim(other), other, axis});
+    }
+    part = part.size() == 0 ? b.known(part.dtype(), own, {0}) : b.relabel(part, own);
+  }
+}
+
 Value lower_concat(Builder& b, OnnxNode& node) {
   Values parts = node.inputs();
   // PyTorch lets an empty vector join tensors of any rank, and exports it.
   const auto is_empty_vector = [](Value part) { return part.shape() == Shape{0}; };
   if (!std::all_of(parts.begin(), parts.end(), is_empty_vector)) std::erase_if(parts, is_empty_vector);
-  return b.concat(parts, node.axis("axis", parts[0].rank(), node.opset() < 4 ? std::optional(1) : std::nullopt));
+  const int axis = node.axis("axis", parts[0].rank(), node.opset() < 4 ? std::optional(1) : std::nullopt);
+  fit_placeholders(b, node, parts, axis);
+  return b.concat(parts, axis);
 }
 
 /// The element of an axis of `extent` that stands at `place`, which may lie outside it.
@@ -160,7 +211,8 @@ Value lower_center_crop_pad(Builder& b, OnnxNode& node) {
 Operators slicing_operators() {
   return {
       {"CenterCropPad", 18, lower_center_crop_pad},
-      {"Concat", 1, lower_concat},
+      {"Concat", 1, lower_concat,
+       "An input that is empty along the axis may have any other extents, as in ONNX Runtime."},
       {"Pad", 1, lower_pad},
       {"Slice", 1, lower_slice},
       {"Split", 1, lower_split},
