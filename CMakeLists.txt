@@ -19,7 +19,7 @@ include(cmake/batches.cmake)
 include(cmake/cuda_headers.cmake)
 
 # The device sources travel inside the library, as text for NVRTC.
-file(GLOB kernel_sources CONFIGURE_DEPENDS src/cuda/kernels/*.cuh src/ir/*_math.h)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/cuda/kernels/*.cuh src/ir/*_math.h)
 set(embedded ${CMAKE_BINARY_DIR}/generated/kernel_sources.inc)
 add_custom_command(
   OUTPUT ${embedded}

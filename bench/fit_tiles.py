@@ -26,7 +26,7 @@ import numpy as np
 from bench import zoo
 from bench.harness import command_line, open_session
 
-WEIGHTS = Path(__file__).parents[1] / "src/cuda/generate/hopper_weights.inc"
+WEIGHTS = Path(__file__).parents[1] / "src/cuda/kernels/matmul/sm90/hopper_weights.inc"
 MOST_DIVISIONS = 56
 MORE_SHAPES: dict[str, list[tuple[int, ...]]] = {
     "resnet50": [(2, 3, 224, 224), (8, 3, 224, 224)],

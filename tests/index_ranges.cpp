@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "cuda/backend.h"
-#include "cuda/routine.h"
+#include "cuda/codegen/routine.h"
 #include "ir/evaluator.h"
 #include "ir/range.h"
 #include "session/specialisation.h"

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "cuda/budget.h"
+#include "cuda/driver/budget.h"
 #include "plan/executable.h"
 #include "steppe/device.h"
 

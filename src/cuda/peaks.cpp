@@ -4,7 +4,7 @@
 #include <array>
 
 #include "cuda/backend.h"
-#include "cuda/gpu.h"
+#include "cuda/driver/gpu.h"
 
 namespace steppe::cuda {
 namespace {

@@ -10,9 +10,9 @@
 #include "base/switches.h"
 #include "cuda/backend.h"
 #include "cuda/chips.h"
-#include "cuda/gpu.h"
-#include "cuda/nvrtc_library.h"
-#include "cuda/routine.h"
+#include "cuda/codegen/routine.h"
+#include "cuda/driver/gpu.h"
+#include "cuda/jit/nvrtc_library.h"
 
 namespace steppe::cuda {
 namespace {

@@ -1,5 +1,5 @@
-// Prepares convolutions for Hopper's kernel (cuda/kernels/hopper_conv.cuh). Packing is made of ordinary nodes, which
-// the setup steps fold.
+// Prepares convolutions for Hopper's kernel (cuda/kernels/matmul/sm90/hopper_conv.cuh). Packing is made of ordinary
+// nodes, which the setup steps fold.
 #include "passes/pack.h"
 
 #include <bit>

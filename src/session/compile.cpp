@@ -6,7 +6,7 @@
 #include "base/system.h"
 #include "cpu/executable.h"
 #include "cuda/backend.h"
-#include "cuda/precompiler.h"
+#include "cuda/jit/precompiler.h"
 #include "onnx/random_key.h"
 #include "session/dry_run.h"
 #include "session/interface.h"

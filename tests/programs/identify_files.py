@@ -6,5 +6,5 @@ from pathlib import Path
 from magika import Magika
 
 root = Path(__file__).resolve().parents[2]
-results = Magika().identify_paths([root / name for name in ("tests/support.py", "dev", "src/cuda/stream.cpp")])
+results = Magika().identify_paths([root / name for name in ("tests/support.py", "dev", "src/cuda/runtime/stream.cpp")])
 print(json.dumps({"labels": [one.output.label for one in results], "scores": [one.score for one in results]}))

@@ -9,7 +9,7 @@
 
 namespace steppe {
 
-/// Mirrors `Control` in `cuda/routine.h`.
+/// Mirrors `Control` in `cuda/codegen/routine.h`.
 struct Control {
   unsigned* failure;
   unsigned long long* stamps;

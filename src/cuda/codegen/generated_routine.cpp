@@ -1,0 +1,135 @@
+#include "cuda/codegen/generated_routine.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "base/parallel.h"
+#include "base/switches.h"
+#include "cuda/codegen/printer.h"
+
+namespace steppe::cuda {
+namespace {
+
+std::unique_ptr<GeneratedRoutine> make_routine(const Plan& plan, const Kernel& kernel) {
+  if (kernel.kind == Kernel::Kind::kElement) return make_element_routine(plan, kernel);
+  if (kernel.kind == Kernel::Kind::kRow) return make_row_routine(plan, kernel);
+  if (kernel.kind == Kernel::Kind::kSpecial) return make_special_routine(plan, kernel);
+  if (kernel.head->is<prim::PackedConv>()) return make_hopper_routine(plan, kernel);
+  return kernel.head->is<prim::Attention>() ? make_attention_routine(plan, kernel) : make_matrix_routine(plan, kernel);
+}
+
+}  // namespace
+
+Divisor divisor_for(std::int64_t value) {
+  const auto by = static_cast<std::uint64_t>(std::clamp<std::int64_t>(value, 1, std::numeric_limits<int>::max()));
+  const int shift = static_cast<int>(std::bit_width(by - 1));
+  return {static_cast<int>(by), static_cast<unsigned>((((std::uint64_t{1} << shift) - by) << 32) / by + 1), shift};
+}
+
+// A target with no count of multiprocessors stands for every card of its chip, any of which may choose another tile.
+// Its routines are only compiled, and keep every variant, as they do when tiles are forced.
+GeneratedRoutine::GeneratedRoutine(const Plan& plan)
+    : target_(plan.target), is_forced_(switches::kTile.number(-1) >= 0 || target_.multiprocessors == 0) {}
+
+std::int64_t GeneratedRoutine::forced_tile() const { return is_forced_ ? switches::kTile.number(-1) : -1; }
+
+void GeneratedRoutine::bind(ShapeProgram& shapes) {
+  slots_ = shapes.add_all(wanted_);
+  divisors_ = shapes.add_all(signature.divisors);
+  for (const Signature::Parameter& parameter : signature.parameters)
+    parameters_.emplace_back(shapes.add(parameter.value), parameter.type);
+  signature_room_ = (signature.buffers.size() + parameters_.size()) * 2 * sizeof(std::int64_t) +
+                    divisors_.size() * (sizeof(Divisor) + alignof(Divisor));
+}
+
+GeneratedRoutine::Wanted GeneratedRoutine::want(const Expr& value) {
+  needs_counts = needs_counts || value.has(Origin::kCount);
+  return want_bound(value);
+}
+
+GeneratedRoutine::Wanted GeneratedRoutine::want_bound(const Expr& value) {
+  wanted_.push_back(value);
+  return static_cast<Wanted>(wanted_.size()) - 1;
+}
+
+GeneratedRoutine::Operand GeneratedRoutine::want_operand(const Plan& plan, const Placement& placement) {
+  const Buffer& buffer = plan.buffers[placement.buffer];
+  // Listed even if it is there already, so that generated code does not depend on whether it is.
+  signature.buffers.push_back({placement.buffer, buffer.dtype, false, buffer.home == Buffer::Home::kWeights});
+  return {placement.buffer, want(placement.offset * size_of(buffer.dtype))};
+}
+
+std::size_t GeneratedRoutine::most_argument_bytes() const {
+  std::size_t bytes = signature.buffers.size() * sizeof(void*) + signature.divisors.size() * sizeof(Divisor);
+  for (const Signature::Parameter& parameter : signature.parameters)
+    bytes = (divide_up(bytes, size_of(parameter.type)) + 1) * size_of(parameter.type);
+  return kMaxHeadBytes + bytes;
+}
+
+void GeneratedRoutine::add_source(const SourceParts& parts) {
+  argument_bytes = most_argument_bytes();
+  is_indirect = overflows_parameter();
+  std::string support(parts.support);
+  if (is_indirect)
+    support += fmt::format("\nstruct Parameter {{\n  const Arguments* arguments;\n  {}\n}};\n", parts.members);
+  std::string members;
+  for (std::size_t i = 0; i < signature.buffers.size(); ++i) {
+    const Signature::BufferUse& use = signature.buffers[i];
+    members += fmt::format("  {}{}* b{};\n", use.written ? "" : "const ", device_type(use.dtype), i);
+  }
+  for (std::size_t i = 0; i < signature.divisors.size(); ++i) members += fmt::format("  Divisor d{};\n", i);
+  for (std::size_t i = 0; i < signature.parameters.size(); ++i) {
+    members += fmt::format("  {} p{};\n", device_type(signature.parameters[i].type), i);
+  }
+  sources.push_back(
+      {kind, fmt::format(R"(#include "{}"
+
+namespace steppe {{
+
+using Index = {};
+
+struct Arguments {{
+  using Index = steppe::Index;
+  Control control;
+  {}
+{}}};
+{}
+extern "C" __global__ __launch_bounds__({}) void {}(const __grid_constant__ {} {}) {{
+{}{}}}
+
+}}  // namespace steppe
+)",
+                         parts.header, target_.wide_indices ? "long long" : "int", parts.members, members, support,
+                         parts.bounds, kind, is_indirect ? "Parameter" : "Arguments", parameter_name(),
+                         is_indirect ? "  const Arguments& args = *parameter.arguments;\n" : "", parts.body)});
+}
+
+void GeneratedRoutine::write_signature(Frame& frame, ArgumentWriter& to) const {
+  for (const Signature::BufferUse& use : signature.buffers) to.append(frame.addresses[use.buffer]);
+  for (const Slot slot : divisors_) to.append(divisor_for(frame.values[slot]));
+  for (const auto& [slot, type] : parameters_)
+    write_element(to.place(size_of(type), size_of(type)), type, 0, frame.values[slot]);
+}
+
+std::string product_kind(const Plan& plan, const Kernel& kernel) {
+  const std::vector<int>& sources = kernel.head->sources;
+  const auto convolves = [&](int source) {
+    return plan.graph->sources[source].op_type.find("Conv") != std::string::npos;
+  };
+  return std::any_of(sources.begin(), sources.end(), convolves) ? "conv" : "matmul";
+}
+
+std::vector<std::unique_ptr<Routine>> make_routines(Plan& plan) {
+  std::vector<std::unique_ptr<GeneratedRoutine>> generated(plan.kernels.size());
+  for_each_in_parallel(generated.size(), [&](std::size_t i) { generated[i] = make_routine(plan, plan.kernels[i]); });
+  std::vector<std::unique_ptr<Routine>> routines;
+  for (auto& routine : generated) {
+    routine->bind(plan.shapes);
+    routines.push_back(std::move(routine));
+  }
+  return routines;
+}
+
+}  // namespace steppe::cuda

@@ -1,0 +1,200 @@
+#include "cuda/codegen/printer.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+namespace steppe::cuda {
+namespace {
+
+using Code = Instruction::Code;
+
+std::string name(Register value) { return fmt::format("r{}", value); }
+
+std::string literal(DType type, Bits bits) {
+  const double number = as_double(bits);
+  if (type == DType::kFloat32) {
+    return std::isfinite(number)
+               ? fmt::format("{:.8e}F", number)
+               : fmt::format("__uint_as_float({:#x})", std::bit_cast<std::uint32_t>(static_cast<float>(number)));
+  }
+  if (type == DType::kFloat64) return fmt::format("__longlong_as_double({:#x}ULL)", static_cast<std::uint64_t>(bits));
+  return size_of(type) == 8 && bits < 0 ? fmt::format("{:#x}ULL", static_cast<std::uint64_t>(bits))
+                                        : fmt::to_string(bits);
+}
+
+bool decides(const Instruction& instruction) {
+  if (instruction.code != Code::kApply) return false;
+  const MapOp op = instruction.op;
+  return compares(op) || op == MapOp::kFloor || op == MapOp::kCeil || op == MapOp::kRound || op == MapOp::kRem ||
+         (op == MapOp::kCast && !is_float(instruction.type));
+}
+
+bool is_inexact(const Instruction& instruction) {
+  const MapOp op = instruction.op;
+  return instruction.code == Code::kApply &&
+         (op == MapOp::kExp || op == MapOp::kSigmoid || op == MapOp::kErf || op == MapOp::kTanh || op == MapOp::kSqrt);
+}
+
+}  // namespace
+
+std::string_view device_type(DType dtype) {
+  constexpr std::array<std::string_view, 13> kNames{
+      "bool",      "signed char",        "unsigned char", "short",    "unsigned short", "int",   "unsigned",
+      "long long", "unsigned long long", "Float16",       "Bfloat16", "float",          "double"};
+  return kNames.at(static_cast<std::size_t>(dtype));
+}
+
+Printer::Printer(const Plan& plan, const Kernel& kernel, const Signature& signature, const Program& program)
+    : signature_(signature), program_(program), wide_indices_(plan.target.wide_indices), is_decisive_(program.size()) {
+  for (auto i = program.size(); i-- > 0;) {
+    if (!is_decisive_[i] && !decides(program[i])) continue;
+    for (const Register operand : program[i].operands) is_decisive_[operand] = true;
+  }
+  may_approximate_ = plan.target.precision_of(kernel.sources) != Precision::kFp32 && !kernel.is_setup &&
+                     (kernel.kind == Kernel::Kind::kAnchor || std::any_of(program.begin(), program.end(), is_inexact));
+}
+
+std::string Printer::application(MapOp op, Register at, const std::vector<std::string>& operands) const {
+  const DType type = program_[at].type;
+  std::string function =
+      op == MapOp::kCast ? fmt::format("math::cast<{}>", device_type(type)) : fmt::format("math::{}", name_of(op));
+  if (program_[at].must_not_wrap)
+    function = fmt::format("exactly<'{}'>", op == MapOp::kAdd ? '+' : op == MapOp::kSub ? '-' : '*');
+  if (type == DType::kFloat32) {
+    const bool is_quick = may_approximate_ && !is_decisive_[at];
+    if (op == MapOp::kMax) function = "max_or_nan";
+    if (op == MapOp::kMin) function = "min_or_nan";
+    if (op == MapOp::kMul && is_decisive_[at]) function = "__fmul_rn";  // Is never fused with a sum.
+    if (op == MapOp::kDiv && is_quick) function = "quick_divide";
+    if (op == MapOp::kExp && is_quick) function = "quick_exp";
+    if (op == MapOp::kErf && is_quick) function = "quick_erf";
+    if (op == MapOp::kSigmoid && is_quick) function = "quick_sigmoid";
+  }
+  return fmt::format("{}({})", function, fmt::join(operands, ", "));
+}
+
+// A constant added to the pointer, rather than to the index, becomes part of the instruction.
+std::string Printer::address(const Instruction& access) const {
+  const Instruction& offset = program_[access.operands[0]];
+  if (offset.code == Code::kApply && offset.op == MapOp::kAdd && program_[offset.operands[1]].code == Code::kConstant) {
+    return fmt::format("args.b{} + r{} + r{}", access.immediate, offset.operands[0], offset.operands[1]);
+  }
+  return fmt::format("args.b{} + r{}", access.immediate, access.operands[0]);
+}
+
+std::string Printer::expression(Register at) const {
+  const Instruction& instruction = program_[at];
+  std::vector<std::string> operands;
+  for (const Register operand : instruction.operands) operands.push_back(name(operand));
+  switch (instruction.code) {
+    case Code::kConstant:
+      return literal(instruction.type, instruction.immediate);
+    case Code::kParameter:
+      return fmt::format("args.p{}", instruction.immediate);
+    case Code::kArgument:
+      return instruction.immediate >= kFirstValue ? fmt::format("values[{}]", instruction.immediate - kFirstValue)
+                                                  : fmt::format("a{}", instruction.immediate);
+    case Code::kRoundTo:
+      return fmt::format("round_to({}(), {})", device_type(static_cast<DType>(instruction.immediate)), operands[0]);
+    case Code::kFloorDiv:
+      if (instruction.immediate >= 0 && !wide_indices_) operands[1] = fmt::format("args.d{}", instruction.immediate);
+      return fmt::format("{}({})", instruction.is_unsigned ? "divide_natural" : "divide_down",
+                         fmt::join(operands, ", "));
+    case Code::kLane:
+      return fmt::format("v{}[{}]", instruction.operands[0], instruction.immediate);
+    case Code::kGroupReduce:
+      return fmt::format("team.reduce({}, {}, [](auto a, auto b) {{ return {}; }})", operands[0], instruction.immediate,
+                         application(instruction.op, at, {"a", "b"}));
+    default:
+      return application(instruction.op, at, operands);
+  }
+}
+
+std::string Printer::effect_guard(const Instruction& instruction) const {
+  if (instruction.guard == kAlways) return std::string(effects_guard_);
+  return effects_guard_.empty() ? name(instruction.guard) : fmt::format("{} & r{}", effects_guard_, instruction.guard);
+}
+
+std::string Printer::store(const Instruction& instruction) const {
+  std::vector<std::string> elements;
+  for (std::size_t i = 1; i < instruction.operands.size(); ++i) elements.push_back(name(instruction.operands[i]));
+  const std::string guard = effect_guard(instruction);
+  if (instruction.accumulates) {
+    return fmt::format("  accumulate({}, {}, {}, [](auto a, auto b) {{ return math::{}(a, b); }});\n",
+                       address(instruction), elements[0], guard.empty() ? "true" : guard, name_of(instruction.op));
+  }
+  const std::string check = instruction.overflow < 0
+                                ? ""
+                                : fmt::format("    if (overflows_float16(elements){}) report(args.control, {});\n",
+                                              guard.empty() ? "" : " & " + guard, instruction.overflow);
+  return fmt::format("  {{\n    const {} elements[] = {{{}}};\n    store({}, elements{});\n{}  }}\n",
+                     device_type(instruction.type), fmt::join(elements, ", "), address(instruction),
+                     guard.empty() ? "" : ", " + guard, check);
+}
+
+std::string Printer::vector_declaration(Register load) const {
+  const Instruction& instruction = program_[load];
+  return fmt::format("Vector<{}, {}> v{}", device_type(signature_.buffers[instruction.immediate].dtype),
+                     instruction.width, load);
+}
+
+std::string Printer::statement(Register at, std::string_view fetched) const {
+  const Instruction& instruction = program_[at];
+  const std::string_view type = device_type(instruction.type);
+  const std::vector<Register>& operands = instruction.operands;
+  const std::string guard = instruction.guard == kAlways ? "true" : name(instruction.guard);
+  switch (instruction.code) {
+    case Code::kLoad: {
+      const std::string vector = !fetched.empty() ? fmt::format("{}.v{}", fetched, at)
+                                                  : fmt::format("load<{}, {}>({}, {})", instruction.width,
+                                                                signature_.buffers[instruction.immediate].is_weight,
+                                                                address(instruction), guard);
+      return fmt::format("  const auto v{} = {};\n", at, vector) +
+             (instruction.width == 1 ? fmt::format("  const {0} r{1} = v{1}[0];\n", type, at) : "");
+    }
+    case Code::kStore:
+      return store(instruction);
+    case Code::kFail:
+      return fmt::format("  if ({}) report(args.control, {});\n", effect_guard(instruction), instruction.immediate);
+    case Code::kResult:
+      return fmt::format("  values[{}] = r{};\n", instruction.immediate, operands[0]);
+    case Code::kVariable:
+      return fmt::format("  {} r{} = r{};\n", type, at, operands[0]);
+    case Code::kAssign:
+      return fmt::format("  r{} = r{};\n", operands[0], operands[1]);
+    case Code::kLoop:
+      return fmt::format("#pragma unroll 4\n  for ({0} r{1} = r{2}; r{1} < r{3}; r{1} += r{4}) {{\n", type, at,
+                         operands[0], operands[1], operands[2]);
+    case Code::kEndLoop:
+      return "  }\n";
+    default:
+      return fmt::format("  const {} r{} = {};\n", type, at, expression(at));
+  }
+}
+
+std::string Printer::kernel_body(int early_words) const {
+  bool past_loop = false;
+  std::vector<bool> is_early(program_.size());
+  const std::vector<bool> must_wait = depends_on(program_, [&](const Instruction& instruction) {
+    past_loop = past_loop || instruction.code == Code::kLoop;
+    if (instruction.code != Code::kLoad) return past_loop || instruction.code > Code::kLane;
+    const Signature::BufferUse& buffer = signature_.buffers[instruction.immediate];
+    if (buffer.is_weight) early_words -= static_cast<int>(instruction.width * size_of(buffer.dtype) + 3) / 4;
+    return past_loop || !buffer.is_weight || early_words < 0;
+  });
+  for (auto i = program_.size(); i-- > 0;) {
+    if (!is_early[i] && (must_wait[i] || program_[i].code != Code::kLoad)) continue;
+    is_early[i] = true;
+    for (const Register operand : program_[i].operands) is_early[operand] = true;
+    if (program_[i].guard != kAlways) is_early[program_[i].guard] = true;
+  }
+  std::string early;
+  std::string rest;
+  for (Register at = 0; at < program_.size(); ++at) (is_early[at] ? early : rest) += statement(at);
+  return early + "  begin();\n" + rest;
+}
+
+}  // namespace steppe::cuda

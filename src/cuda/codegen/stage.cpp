@@ -1,0 +1,173 @@
+#include "cuda/codegen/stage.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "cuda/codegen/printer.h"
+
+namespace steppe::cuda {
+
+namespace {
+
+using Code = Instruction::Code;
+
+bool is_value(const Instruction& instruction) {
+  return instruction.code == Code::kArgument && instruction.immediate >= kFirstValue;
+}
+
+Program write_epilogue(const Plan& plan, const Kernel& kernel, Signature& signature, const Stack& stack, int lanes) {
+  ProgramWriter writer(plan, signature, /*shareable=*/true);
+  const Points points = vector_points(writer, stack, lanes);
+  FusedCode code(plan, kernel, writer);
+  code.bind(kernel.head, points, value_arguments(writer, lanes, arithmetic_type(kernel.head.dtype())));
+  code.store_root(points);
+  return writer.finish();
+}
+
+/// Takes out of `epilogue` the terms that it adds to each value before anything else, and returns a program that gives
+/// their sums.
+Program extract_addends(Program& epilogue, int lanes) {
+  const std::vector<bool> is_late = depends_on(epilogue, is_value);
+  std::vector<Registers> users(epilogue.size());
+  Program seed = epilogue;
+  for (Register at = 0; at < epilogue.size(); ++at) {
+    for (const Register operand : epilogue[at].operands) users[operand].push_back(at);
+    if (has_effect(seed[at])) seed[at] = {};
+  }
+  const auto append = [&](Code code, std::int64_t immediate, Registers operands) {
+    seed.push_back({code, DType::kFloat32, MapOp::kAdd, 1, immediate, kAlways, std::move(operands)});
+    return static_cast<Register>(seed.size()) - 1;
+  };
+  const Register zero = append(Code::kConstant, 0, {});
+  Registers totals(lanes, zero);
+  for (Register value = 0; value < epilogue.size(); ++value) {
+    if (!is_value(epilogue[value])) continue;
+    Register& total = totals[epilogue[value].immediate - kFirstValue];
+    Register last = value;
+    for (; users[last].size() == 1; last = users[last][0]) {
+      const Instruction& sum = epilogue[users[last][0]];
+      if (sum.code != Code::kApply || sum.op != MapOp::kAdd) break;
+      const Register term = sum.operands[sum.operands[0] == last ? 1 : 0];
+      if (is_late[term]) break;
+      total = total == zero ? term : append(Code::kApply, 0, {total, term});
+    }
+    for (const Register user : users[last]) std::ranges::replace(epilogue[user].operands, last, value);
+  }
+  for (int lane = 0; lane < lanes; ++lane) append(Code::kResult, lane, {totals[lane]});
+  epilogue = without_dead_code(std::move(epilogue));
+  return without_dead_code(std::move(seed));
+}
+
+}  // namespace
+
+Stack Stack::of(const Shape& shape, int line_axes) {
+  const auto lines = shape.end() - 1 - line_axes;
+  return {{shape.begin(), lines}, {lines, shape.end() - 1}, shape.back()};
+}
+
+Index Stack::index(const Expr& matrix, const Expr& line, const Expr& position) const {
+  Index result = unflatten(matrix, batch);
+  for (const Expr& coordinate : unflatten(line, lines)) result.push_back(coordinate);
+  result.push_back(length == 1 ? 0 : position);
+  return result;
+}
+
+std::string print_stage(std::string_view name, const Plan& plan, const Kernel& kernel, const Signature& signature,
+                        const Program& program, bool has_columns) {
+  Printer printer(plan, kernel, signature, program);
+  printer.guard_effects("inside");
+  const std::vector<bool> is_late = depends_on(
+      program, [](const Instruction& instruction) { return is_value(instruction) || instruction.code > Code::kLane; });
+  const std::vector<bool> varies = depends_on(program, [&](const Instruction& instruction) {
+    return !has_columns || (instruction.code == Code::kArgument && instruction.immediate == kLineArgument);
+  });
+  const auto home_of = [&](Register at) -> std::string_view {
+    return program[at].code != Code::kLoad || is_late[at] ? "" : varies[at] ? "cell" : "columns";
+  };
+
+  const auto fetcher = [&](std::string_view type, std::string_view home, std::string_view declaration) {
+    std::vector<bool> needed(program.size());
+    std::string members;
+    std::string body;
+    std::vector<std::string> results;
+    for (auto at = static_cast<Register>(program.size()); at-- > 0;) {
+      if (!needed[at] && home_of(at) != home) continue;
+      needed[at] = true;
+      for (const Register operand : program[at].operands) needed[operand] = true;
+      if (program[at].guard != kAlways) needed[program[at].guard] = true;
+    }
+    for (Register at = 0; at < program.size(); ++at) {
+      if (needed[at]) body += printer.statement(at);
+      if (home_of(at) != home) continue;
+      members += fmt::format(" {};", printer.vector_declaration(at));
+      results.push_back(fmt::format("v{}", at));
+    }
+    return fmt::format("struct {0} {{{1} }};\nstatic STEPPE_DEVICE {0} {2} {{\n{3}  return {{{4}}};\n}}\n", type,
+                       members, declaration, body, fmt::join(results, ", "));
+  };
+  bool are_weights = true;
+  for (Register at = 0; at < program.size(); ++at)
+    are_weights = are_weights && (home_of(at) != "columns" || signature.buffers[program[at].immediate].is_weight);
+  std::string finish;
+  for (Register at = 0; at < program.size(); ++at) finish += printer.statement(at, home_of(at));
+  return fmt::format(
+      "\nstruct {} {{\nstatic constexpr bool kColumnsAreWeights = {};\n{}{}template <class Values>\n"
+      "static STEPPE_DEVICE void finish(const Arguments& args, Index a0, Index a1, Index a2, const Columns& columns,\n"
+      "                                 const Cell& cell, Values& values, bool inside = true) {{\n{}}}\n}};\n",
+      name, are_weights, fetcher("Columns", "columns", "fetch_columns(const Arguments& args, Index a0, Index a2)"),
+      fetcher("Cell", "cell", "fetch(const Arguments& args, Index a0, Index a1, Index a2)"), finish);
+}
+
+Points vector_points(ProgramWriter& writer, const Stack& stack, int lanes) {
+  const Expr matrix = writer.coordinate(kBatchArgument, product(stack.batch));
+  const Expr line = writer.coordinate(kLineArgument, product(stack.lines));
+  const Expr vector = writer.coordinate(kPositionArgument, ceil_div(stack.length, lanes));
+  // Lanes that end or go on together share a guard, so that they can still form a shorter vector.
+  int together = lanes;
+  while (stack.length.known_factor() % together != 0) together /= 2;
+  Points points;
+  for (int lane = 0; lane < lanes; ++lane) {
+    const Expr inside = lane < together ? 1 : less(vector * lanes + lane / together * together, stack.length);
+    if (inside != 0)
+      points.push_back({stack.index(matrix, line, vector * lanes + lane), writer.narrow(kAlways, inside)});
+  }
+  return points;
+}
+
+Registers value_arguments(ProgramWriter& writer, int lanes, DType type) {
+  Registers registers;
+  for (int lane = 0; lane < lanes; ++lane) registers.push_back(writer.argument(type, kFirstValue + lane));
+  return registers;
+}
+
+std::string print_input(std::string_view name, const Plan& plan, const Kernel& kernel, Signature& signature,
+                        Value input, const Stack& stack, int lanes) {
+  ProgramWriter writer(plan, signature, /*shareable=*/true);
+  const Registers values = FusedCode(plan, kernel, writer).evaluate(input, vector_points(writer, stack, lanes));
+  for (int lane = 0; lane < values.size(); ++lane) writer.result(lane, values[lane]);
+  return print_stage(name, plan, kernel, signature, writer.finish());
+}
+
+std::string print_extents(const Plan& plan, const Kernel& kernel, Signature& signature, const Shape& extents) {
+  ProgramWriter writer(plan, signature, /*shareable=*/true);
+  for (int i = 0; i < extents.size(); ++i) writer.result(i, writer.index(extents[i]));
+  const bool is_counted = std::ranges::any_of(extents, [](const Expr& extent) { return extent.has(Origin::kCount); });
+  return print_stage("ExtentValues", plan, kernel, signature, writer.finish()) +
+         fmt::format("struct Extents : ExtentValues {{\n  static constexpr bool kIsCounted = {};\n}};\n", is_counted);
+}
+
+std::string print_epilogue(const Plan& plan, const Kernel& kernel, Signature& signature, const Stack& stack,
+                           int lanes) {
+  return print_stage("Epilogue", plan, kernel, signature, write_epilogue(plan, kernel, signature, stack, lanes));
+}
+
+std::string print_seed_and_epilogue(const Plan& plan, const Kernel& kernel, Signature& signature, const Stack& stack,
+                                    int lanes) {
+  Program epilogue = write_epilogue(plan, kernel, signature, stack, lanes);
+  const Program seed = extract_addends(epilogue, lanes);
+  return print_stage("Seed", plan, kernel, signature, seed) +
+         print_stage("Epilogue", plan, kernel, signature, epilogue);
+}
+
+}  // namespace steppe::cuda

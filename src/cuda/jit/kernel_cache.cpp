@@ -1,0 +1,196 @@
+#include "cuda/jit/kernel_cache.h"
+
+#include <fmt/format.h>
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <fstream>
+#include <sstream>
+#include <string_view>
+#include <unordered_set>
+
+#include "base/fail.h"
+#include "base/parallel.h"
+#include "base/switches.h"
+#include "base/system.h"
+#include "base/terminal.h"
+#include "base/text.h"
+#include "cuda/jit/compiler.h"
+#include "steppe/interrupt.h"
+
+namespace steppe::cuda {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::size_t kHashLength = 32;
+constexpr std::uintmax_t kMaxEntryBytes = 256 << 20;
+
+constexpr Header kHeaders[] = {
+#include "kernel_sources.inc"
+};
+
+std::string hash_of(std::string_view bytes) {
+  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
+  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
+/// It covers the key too, so that a sound entry under the wrong name does not pass.
+std::string checksum(const std::string& key, std::string_view cubin) { return hash_of(key + hash_of(cubin)); }
+
+void add_included_headers(std::string_view text, std::vector<Header>& headers) {
+  constexpr std::string_view kDirective = "#include \"";
+  for (std::size_t at = text.find(kDirective); at != std::string_view::npos; at = text.find(kDirective, at)) {
+    at += kDirective.size();
+    const std::string_view name = text.substr(at, text.find('"', at) - at);
+    const auto has_name = [&](const Header& header) { return header.name == name; };
+    const Header* header = std::find_if(std::begin(kHeaders), std::end(kHeaders), has_name);
+    if (header == std::end(kHeaders) || std::any_of(headers.begin(), headers.end(), has_name)) continue;
+    headers.push_back(*header);
+    add_included_headers(header->text, headers);
+  }
+}
+
+std::vector<Header> headers_of(const KernelSource& source) {
+  std::vector<Header> headers;
+  add_included_headers(source.text, headers);
+  return headers;
+}
+
+/// A guess at how long NVRTC will take.
+std::size_t effort_of(const KernelSource& source) {
+  std::size_t length = source.text.size();
+  for (const Header& header : headers_of(source)) length += std::strlen(header.text);
+  return length;
+}
+
+fs::path default_folder() {
+  if (std::string named = switches::kCacheDir.text(); !named.empty()) return named;
+  const fs::path user = user_cache_folder();
+  return user.empty() ? user : user / "steppe" / "kernels";
+}
+
+std::vector<std::string> options_for(int compute_capability, const Nvrtc& nvrtc) {
+  // Only the "a" target has wgmma. Diagnostic 177 is for unused variables, which generated code has.
+  std::vector<std::string> options{
+      fmt::format("-arch=sm_{}{}", compute_capability, compute_capability == 90 ? "a" : ""), "-std=c++17",
+      "-default-device", "-diag-suppress=177"};
+  // From 12.9 NVRTC would start the driver, to keep a second copy of each cubin in the driver's cache.
+  if (nvrtc.version >= 12090) options.emplace_back("-no-cache");
+  std::istringstream more(switches::kNvrtcFlags.text());
+  for (std::string option; more >> option;) options.push_back(option);
+  return options;
+}
+
+}  // namespace
+
+KernelCache::KernelCache(int compute_capability, fs::path folder)
+    : nvrtc_(nvrtc_for(compute_capability)),
+      folder_(folder.empty() ? default_folder() : std::move(folder)),
+      options_(options_for(compute_capability, nvrtc_)) {
+  // NVRTC does not give its patch level; the size of its file tells builds apart.
+  std::error_code ignored;
+  toolchain_ = fmt::format("NVRTC {} ({} bytes) {}", nvrtc_.version, fs::file_size(nvrtc_.path, ignored),
+                           fmt::join(options_, " "));
+}
+
+std::string KernelCache::key_of(const KernelSource& source) const {
+  std::string parts = toolchain_ + hash_of(source.text);
+  for (const Header& header : headers_of(source)) parts += hash_of(header.text);
+  return hash_of(parts);
+}
+
+std::vector<std::string> KernelCache::fetch(const std::vector<const KernelSource*>& sources) {
+  struct Missing {
+    std::size_t effort;
+    std::size_t index;
+    std::string key;
+  };
+  std::vector<std::string> cubins(sources.size());
+  std::vector<Missing> missing;
+  for (std::size_t i = 0; i < sources.size(); ++i) {
+    InterruptCheck::poll();
+    std::string key = key_of(*sources[i]);
+    if (std::optional<std::string> cubin = read(key)) {
+      cubins[i] = std::move(*cubin);
+    } else {
+      missing.push_back({effort_of(*sources[i]), i, std::move(key)});
+    }
+  }
+  std::sort(missing.begin(), missing.end(), [](const Missing& a, const Missing& b) { return a.effort > b.effort; });
+  if (missing.empty()) return cubins;
+  ProgressLine progress("Compiling " + counted(std::ssize(missing), "kernel"));
+  std::atomic<int> done = 0;
+  for_each_in_parallel(missing.size(), [&](std::size_t i) {
+    cubins[missing[i].index] = compile(*sources[missing[i].index], missing[i].key);
+    progress.advance_to(++done / static_cast<double>(missing.size()));
+  });
+  compiled_ += static_cast<std::int64_t>(missing.size());
+  return cubins;
+}
+
+void KernelCache::fill(const std::vector<const KernelSource*>& sources) {
+  if (folder_.empty()) fail(ErrorKind::kInvalidArgument, "name a folder for the kernel cache, since there is no $HOME");
+  std::error_code problem;
+  fs::create_directories(folder_, problem);
+  if (problem)
+    fail(ErrorKind::kNoSuchFile, "cannot make the folder {}: {}", quote(folder_.string()), problem.message());
+  must_write_ = true;
+  fetch(sources);
+}
+
+std::optional<std::string> KernelCache::read(const std::string& key) const {
+  if (folder_.empty()) return std::nullopt;
+  const fs::path path = folder_ / (key + ".cubin");
+  std::error_code error;
+  const std::uintmax_t size = fs::file_size(path, error);  // Fails for all but a regular file.
+  if (error || size <= kHashLength || size > kMaxEntryBytes) return std::nullopt;
+  std::string bytes(size, '\0');
+  if (!std::ifstream(path, std::ios::binary).read(bytes.data(), static_cast<std::streamsize>(size)))
+    return std::nullopt;
+  const std::string stored = bytes.substr(size - kHashLength);
+  bytes.resize(size - kHashLength);
+  if (stored != checksum(key, bytes)) return std::nullopt;
+  return bytes;
+}
+
+std::string KernelCache::compile(const KernelSource& source, const std::string& key) const {
+  Compilation result = run_nvrtc(nvrtc_, source.text, headers_of(source), options_);
+  const bool has_source = try_to_write(key + ".cu", source.text);
+  if (result.cubin.empty()) {
+    fail(ErrorKind::kInternal, "internal error: NVRTC rejected the kernel {}{}. Please report this.\n{}", source.entry,
+         has_source ? ", whose source is " + quote((folder_ / (key + ".cu")).string()) : "", result.log);
+  }
+  if (!result.log.empty()) try_to_write(key + ".log", result.log);
+  try_to_write(key + ".cubin", result.cubin + checksum(key, result.cubin));
+  return std::move(result.cubin);
+}
+
+bool KernelCache::try_to_write(const std::string& name, const std::string& bytes) const {
+  if (folder_.empty()) return false;
+  std::error_code ignored;
+  fs::create_directories(folder_, ignored);
+  try {
+    replace_file(folder_ / name, bytes);
+    return true;
+  } catch (const Error&) {
+    if (must_write_) throw;
+    return false;
+  }
+}
+
+std::vector<const KernelSource*> distinct_sources(const std::vector<std::unique_ptr<Routine>>& routines) {
+  std::vector<const KernelSource*> sources;
+  std::unordered_set<std::string_view> seen;
+  for (const auto& routine : routines) {
+    for (const KernelSource& source : routine->sources) {
+      if (seen.insert(source.text).second) sources.push_back(&source);
+    }
+  }
+  return sources;
+}
+
+}  // namespace steppe::cuda

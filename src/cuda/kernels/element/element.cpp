@@ -1,0 +1,178 @@
+// Element kernels: each thread computes a few neighbouring elements of the root.
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "cuda/codegen/generated_routine.h"
+#include "cuda/codegen/printer.h"
+#include "cuda/codegen/stage.h"
+#include "cuda/kernels/element/transposition.h"
+#include "ir/stored_order.h"
+#include "plan/fused_code.h"
+#include "plan/index_math.h"
+
+namespace steppe::cuda {
+namespace {
+
+constexpr int kBlock = 128;
+/// A block costs 2 ns to start, so a large tensor gets at most this many for each multiprocessor, of twice the size.
+constexpr std::int64_t kMaxBlocks = 16;
+/// Overlapping windows: a thread takes this many along the width, and loads what they share once.
+constexpr int kWindowsPerThread = 4;
+constexpr std::int64_t kMinSharedTaps = 9;
+/// With fewer threads than this on each multiprocessor, their latency counts for more than their total work.
+constexpr std::int64_t kBusyThreads = 256;
+/// The registers that may hold weights while the kernel before still runs.
+constexpr int kEarlyWords = 24;
+constexpr int kEarlyWordsWhenIdle = 112;
+
+class ElementRoutine final : public GeneratedRoutine {
+ public:
+  ElementRoutine(const Plan& plan, const Kernel& kernel) : GeneratedRoutine(plan) {
+    kind = "element";
+    detail = kernel.copies ? "copy" : kernel.scatters() ? "scatter" : "elements";
+    is_counted_ = product(kernel.domain()).has(Origin::kCount);
+    const std::int64_t taps = taps_of(kernel);
+    if (taps > 0) detail = "windows";
+    const bool stores_halves = std::all_of(kernel.stores.begin(), kernel.stores.end(), [&](const Placement& store) {
+      return size_of(plan.buffers[store.buffer].dtype) <= 2;
+    });
+    // Setup kernels run once, so the time to compile them counts for more.
+    int lanes = kernel.is_setup ? 1 : stores_halves && taps < kMinSharedTaps ? 8 : 4;
+    const auto transposition = kernel.is_setup || taps > 0 ? std::nullopt : find_transposition(plan, kernel);
+    while (!transposition && product(kernel.domain()).known_factor() % lanes != 0) lanes /= 2;
+
+    // A reduction leaves an axis of 1 for each of the window's.
+    Shape pixels = kernel.root.shape();
+    while (!pixels.empty() && pixels.back() == 1) pixels.pop_back();
+    const bool shares_windows = taps >= kMinSharedTaps && !kernel.is_setup && pixels.size() >= 3 &&
+                                pixels.rbegin()[1] != 1 && pixels.back().is_constant() && !checks_indices(kernel) &&
+                                !is_counted_;
+    std::vector<Program> programs{transposition ? tiles_program(plan, kernel, *transposition, lanes)
+                                                : flat_program(plan, kernel, lanes)};
+    if (shares_windows) programs.push_back(windows_program(plan, kernel, pixels));
+    const std::string support = is_counted_ ? print_extents(plan, kernel, signature, {flat_threads_}) : "";
+    for (std::size_t variant = 0; variant < programs.size(); ++variant) {
+      const int early_words = shares_windows && variant == 0 ? kEarlyWordsWhenIdle : kEarlyWords;
+      const std::string body =
+          fmt::format("{}  for_each_item<Index>(args.control, {}, [&](Index a0, auto begin) {{\n{}{}  }});\n",
+                      is_counted_ ? "  begin_kernel(args.control);\n" : "",
+                      is_counted_ ? "measure<Extents, 1>(args).values[0], true" : "args.problem.threads, false",
+                      variant == 1 ? "  const Index a1 = take_remainder(a0, args.problem.inner);\n" : "",
+                      Printer(plan, kernel, signature, programs[variant]).kernel_body(early_words));
+      add_source({"prelude.cuh", "ElementProblem problem;", support, fmt::to_string(2 * kBlock), body});
+    }
+  }
+
+  bool prepare(Frame& frame, const Control& control, Launch& launch) const override {
+    launch.variant = 0;
+    if (threads_.size() > 1) {
+      const bool is_busy = get(frame, threads_[1]) >= kBusyThreads * target_.multiprocessors;
+      launch.variant = static_cast<int>(is_forced_ ? forced_tile() % 2 : is_busy);
+    }
+    const ElementProblem problem{most(frame, threads_[launch.variant]), inner_};
+    if (problem.threads == 0) return false;
+    const std::int64_t cap = kMaxBlocks / (is_counted_ ? 2 : 1) * target_.multiprocessors;
+    const unsigned block = problem.threads > cap * kBlock / 2 ? 2 * kBlock : kBlock;
+    const std::int64_t parts = divide_up(problem.threads, block);
+    launch.grid = {static_cast<unsigned>(divide_up(parts, divide_up(parts, cap))), 1, 1};
+    launch.block = {block, 1, 1};
+    launch.cluster = 1;
+    launch.shared_bytes = 0;
+    write_arguments(frame, control, launch, problem);
+    return true;
+  }
+
+ private:
+  static std::int64_t taps_of(const Kernel& kernel) {
+    std::int64_t taps = 0;
+    for (const Value member : kernel.members) {
+      const auto* reduce = member->as<prim::Reduce>();
+      if (reduce != nullptr && !kernel.copies)
+        taps += product(permuted(member->inputs[0].shape(), reduce->axes)).offset();
+    }
+    return taps;
+  }
+
+  static bool checks_indices(const Kernel& kernel) {
+    return std::any_of(kernel.members.begin(), kernel.members.end(),
+                       [](Value member) { return member->is<prim::Gather, prim::Scatter>(); });
+  }
+
+  Program flat_program(const Plan& plan, const Kernel& kernel, int lanes) {
+    const Dim size = product(kernel.domain());
+    ProgramWriter writer(plan, signature, kernel.is_setup);
+    // Without vectors, a thread still needs several loads in flight: it takes elements a block apart.
+    const bool strides = lanes == 1 && !kernel.is_setup && size.range().high > kBlock * kBlock && taps_of(kernel) == 0;
+    const int count = strides ? 4 : lanes;
+    const Dim threads = strides ? ceil_div(size, count * kBlock) * kBlock : floor_div(size, lanes);
+    threads_.push_back(want_bound(flat_threads_ = threads));
+    const Expr thread = writer.coordinate(0, threads);
+    Points points;
+    for (int i = 0; i < count; ++i) {
+      if (!strides) {
+        points.push_back({unflatten(thread * lanes + i, kernel.domain())});
+        continue;
+      }
+      const Register position =
+          writer.index(thread + divide_index(thread, kBlock).quotient * (count - 1) * kBlock + i * kBlock);
+      const Register guard = writer.condition(less(writer.symbol_for(position, threads * count), size));
+      points.push_back({unflatten(writer.symbol_for(position, size), kernel.domain()), guard});
+    }
+    FusedCode(plan, kernel, writer).store_root(points);
+    return writer.finish();
+  }
+
+  Program tiles_program(const Plan& plan, const Kernel& kernel, const Transposition& transposition, int lanes) {
+    threads_.push_back(want_bound(flat_threads_ = transposition.threads(lanes)));
+    ProgramWriter writer(plan, signature);
+    FusedCode(plan, kernel, writer).store_root(transposition.points(writer, lanes));
+    return writer.finish();
+  }
+
+  Program windows_program(const Plan& plan, const Kernel& kernel, const Shape& pixels) {
+    int lanes = 4;
+    while (pixels.back().offset() % lanes != 0) lanes /= 2;
+    Shape outer(pixels.begin(), pixels.end() - 1);
+    outer.back() = ceil_div(outer.back(), kWindowsPerThread);
+    inner_ = divisor_for(pixels.back().offset() / lanes);
+    threads_.push_back(want(product(outer) * inner_.value));
+
+    ProgramWriter writer(plan, signature);
+    // As symbols, the coordinates keep their ranges, and the offsets of neighbouring taps differ visibly.
+    Index first;
+    const Index coordinates = unflatten(writer.coordinate(0, product(outer)), outer);
+    for (std::size_t axis = 0; axis < outer.size(); ++axis) {
+      first.push_back(outer[axis] == 1 ? 0 : Expr::coordinate(writer.index(coordinates[axis]), outer[axis]));
+    }
+    const Expr vector = writer.coordinate(1, inner_.value);
+    Points points;
+    for (int window = 0; window < kWindowsPerThread; ++window) {
+      Index index = first;
+      index.back() = index.back() * kWindowsPerThread + window;
+      const Register guard = window == 0 ? kAlways : writer.narrow(kAlways, less(index.back(), pixels.rbegin()[1]));
+      for (int lane = 0; lane < lanes; ++lane) {
+        points.push_back({index, guard});
+        points.back().index.push_back(vector * lanes + lane);
+        points.back().index.resize(kernel.root.rank());
+      }
+    }
+    FusedCode code(plan, kernel, writer);
+    code.speculate_loads(vector);
+    code.store_root(points);
+    return writer.finish();
+  }
+
+  std::vector<Wanted> threads_;
+  Dim flat_threads_;
+  bool is_counted_ = false;
+  Divisor inner_;
+};
+
+}  // namespace
+
+std::unique_ptr<GeneratedRoutine> make_element_routine(const Plan& plan, const Kernel& kernel) {
+  return std::make_unique<ElementRoutine>(plan, kernel);
+}
+
+}  // namespace steppe::cuda

@@ -1,0 +1,227 @@
+// Row kernels: a group of threads shares each row. A row of constant length stays in registers through all the
+// kernel's reductions; any other is read again for each.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "cuda/codegen/generated_routine.h"
+#include "cuda/codegen/printer.h"
+#include "cuda/codegen/stage.h"
+
+namespace steppe::cuda {
+namespace {
+
+constexpr int kMinBlock = 128;
+constexpr int kMaxBlock = 1024;
+constexpr int kMaxLoopingBlock = 512;
+constexpr std::int64_t kMaxHeldElements = 32;
+constexpr int kEarlyWords = 32;
+
+int power_of_two_above(std::int64_t count) {
+  return static_cast<int>(std::bit_ceil<std::uint64_t>(std::clamp<std::int64_t>(count, 1, kMaxBlock)));
+}
+
+int widest_lanes(const Dim& extent) {
+  int lanes = 4;
+  while (extent.known_factor() % lanes != 0) lanes /= 2;
+  return lanes;
+}
+
+/// How threads cover the reduced tensor. Vectors lie along its innermost axis, whether that is reduced or kept.
+struct Arrangement {
+  Shape kept;
+  Shape reduced;
+  int row_lanes = 1;
+  int item_lanes = 1;
+  int inner = 1;
+  Expr group = 1;
+  /// The vectors of a row for each thread, or 0 for a loop.
+  std::int64_t held = 0;
+
+  Dim items() const { return floor_div(product(kept), item_lanes); }
+  Dim vectors() const { return floor_div(product(reduced), row_lanes); }
+};
+
+Arrangement arrange(Value reduce) {
+  const Shape& shape = reduce->inputs[0].shape();
+  Arrangement a{reduce.shape(), Shape(shape.size(), 1)};
+  for (const int axis : reduce->as<prim::Reduce>()->axes) a.reduced[axis] = shape[axis];
+  auto last = shape.size() - 1;
+  while (last > 0 && shape[last] == 1) --last;
+  const bool along_rows = a.kept[last] == 1;
+  (along_rows ? a.row_lanes : a.item_lanes) = widest_lanes(shape[last]);
+  if (!along_rows) a.inner = std::min(8, power_of_two_above(floor_div(shape[last], a.item_lanes).range().high));
+
+  const Dim vectors = a.vectors();
+  if (!vectors.is_constant()) {
+    const int least = 32 / a.inner;
+    const Dim most = vectors.has(Origin::kCount) ? vectors.range().high : vectors;
+    a.group = select(less_equal(most, 8 * least), least,
+                     select(less_equal(most, 64 * least), 4 * least, kMaxLoopingBlock / a.inner));
+    return a;
+  }
+  const std::int64_t count = vectors.offset();
+  const std::int64_t lanes = std::int64_t{a.row_lanes} * a.item_lanes;
+  int group = count <= (along_rows ? 2 : 8) ? 1 : std::min(32 / a.inner, power_of_two_above(count));
+  while (divide_up(count, group) > 4 && group > 1 && group * a.inner < 256) group *= 2;
+  while (divide_up(count, group) * lanes > kMaxHeldElements && group * a.inner < kMaxBlock) group *= 2;
+  a.group = group;
+  if (divide_up(count, group) * lanes <= kMaxHeldElements) a.held = divide_up(count, group);
+  return a;
+}
+
+class RowWriter {
+ public:
+  RowWriter(const Plan& plan, const Kernel& kernel, const Arrangement& arrangement, Signature& signature)
+      : kernel_(kernel), a_(arrangement), writer_(plan, signature), code_(plan, kernel, writer_) {
+    const Expr item = writer_.coordinate(0, a_.items());
+    for (int lane = 0; lane < a_.item_lanes; ++lane) kept_.push_back(unflatten(item * a_.item_lanes + lane, a_.kept));
+    member_ = writer_.coordinate(1, a_.group);
+    exists_ = writer_.argument(DType::kBool, 2);
+  }
+
+  Program write() {
+    for (const Value reduction : kernel_.reductions) reduce(reduction);
+    const Value result = kernel_.views.empty() ? kernel_.root : kernel_.views.front()->inputs[0];
+    if (result.shape() == a_.kept) {
+      Points points;
+      for (const Index& index : kept_) points.push_back({index, writer_.narrow(exists_, equal(member_, 0))});
+      code_.store_root(points);
+    } else {
+      over_row([&](const Points& points) { code_.store_root(points); });
+    }
+    return writer_.finish();
+  }
+
+  int slots() const { return slots_; }
+
+ private:
+  /// The points come item lane by item lane in turn.
+  template <class Visit>
+  void over_row(Visit visit) {
+    Points points;
+    const auto add_vector = [&](const Expr& vector, Register guard) {
+      for (int lane = 0; lane < a_.row_lanes; ++lane) {
+        const Index position = unflatten(vector * a_.row_lanes + lane, a_.reduced);
+        for (Index index : kept_) {
+          for (std::size_t axis = 0; axis < index.size(); ++axis) index[axis] = index[axis] + position[axis];
+          points.push_back({std::move(index), guard});
+        }
+      }
+    };
+    for (std::int64_t i = 0; i < a_.held; ++i) {
+      const Expr vector = member_ + a_.group * i;
+      add_vector(vector, writer_.narrow(exists_, less(vector, a_.vectors())));
+    }
+    if (a_.held == 0) add_vector(writer_.begin_loop(member_, a_.vectors(), a_.group), exists_);
+    visit(points);
+    if (a_.held == 0) writer_.end_loop();
+  }
+
+  Register instruction(Instruction::Code code, Registers operands, MapOp op = MapOp::kAdd, int immediate = 0) {
+    Instruction added{code, writer_.type_of(operands[0]), op};
+    added.immediate = immediate;
+    added.operands = std::move(operands);
+    return writer_.add(std::move(added));
+  }
+
+  void reduce(Value reduction) {
+    const MapOp op = reduction->as<prim::Reduce>()->op;
+    const Register identity = writer_.constant(reduction.dtype(), identity_of(op, reduction.dtype()));
+    Registers totals(kept_.size(), identity);
+    for (Register& total : totals) {
+      if (a_.held == 0) total = instruction(Instruction::Code::kVariable, {identity});
+    }
+    over_row([&](const Points& points) {
+      const Registers terms = code_.evaluate(reduction->inputs[0], points);
+      for (std::size_t i = 0; i < points.size(); ++i) {
+        const Register guard = points[i].guard == exists_ ? kAlways : points[i].guard;
+        const Register term = writer_.apply(MapOp::kSelect, {guard, terms[i], identity});
+        Register& total = totals[i % totals.size()];
+        if (a_.held == 0) {
+          instruction(Instruction::Code::kAssign, {total, writer_.apply(op, {total, term})});
+        } else {
+          total = i < totals.size() ? term : writer_.apply(op, {total, term});
+        }
+      }
+    });
+    for (Register& total : totals) {
+      if (a_.group != 1) total = instruction(Instruction::Code::kGroupReduce, {total}, op, slots_++);
+    }
+    code_.provide(reduction, [this, totals](const Points& points) {
+      Registers registers;
+      for (const Point& point : points)
+        registers.push_back(totals.at(std::find(kept_.begin(), kept_.end(), point.index) - kept_.begin()));
+      return registers;
+    });
+  }
+
+  const Kernel& kernel_;
+  const Arrangement& a_;
+  ProgramWriter writer_;
+  FusedCode code_;
+  std::vector<Index> kept_;
+  Expr member_;
+  Register exists_ = kAlways;
+  int slots_ = 0;
+};
+
+class RowRoutine final : public GeneratedRoutine {
+ public:
+  RowRoutine(const Plan& plan, const Kernel& kernel) : GeneratedRoutine(plan) {
+    const Arrangement a = arrange(kernel.head);
+    kind = "row";
+    detail = a.held > 0 ? "in registers" : "looping";
+    items_ = want_bound(a.items());
+    group_ = want(a.group);
+    inner_ = a.inner;
+    RowWriter writer(plan, kernel, a, signature);
+    const Program program = writer.write();
+    slots_ = writer.slots();
+    const std::int64_t block = a.group.is_constant() ? block_for(a.group.offset()) : kMaxLoopingBlock;
+    const bool is_counted = a.items().has(Origin::kCount);
+    const std::string support = is_counted ? print_extents(plan, kernel, signature, {a.items()}) : "";
+    const std::string body = fmt::format(
+        "  const Team team{{{}, {}}};\n{}"
+        "  const bool a2 = team.item<Index>() < items;\n"
+        "  const Index a0 = a2 ? team.item<Index>() : 0;\n"
+        "  const Index a1 = team.member();\n"
+        "  const auto begin = [&] {{ begin_kernel(args.control); }};\n{}  end_kernel(args.control);\n",
+        a.inner, a.group.is_constant() ? to_string(a.group) : "args.problem.group",
+        is_counted ? "  begin_kernel(args.control);\n  const Index items = measure<Extents, 1>(args).values[0];\n"
+                     "  if (!__syncthreads_or(team.item<Index>() < items)) return end_kernel(args.control);\n"
+                   : "  const Index items = args.problem.items;\n",
+        Printer(plan, kernel, signature, program).kernel_body(block <= 256 ? kEarlyWords : 0));
+    add_source({"rows.cuh", "RowProblem problem;", support, fmt::to_string(block), body});
+  }
+
+  bool prepare(Frame& frame, const Control& control, Launch& launch) const override {
+    const RowProblem problem{most(frame, items_), static_cast<int>(get(frame, group_))};
+    if (problem.items == 0) return false;
+    const unsigned block = block_for(problem.group);
+    launch.variant = 0;
+    launch.grid = {static_cast<unsigned>(divide_up(problem.items, block / problem.group)), 1, 1};
+    launch.block = {block, 1, 1};
+    launch.cluster = 1;
+    launch.shared_bytes = slots_ * (block / 32) * inner_ * 8;
+    write_arguments(frame, control, launch, problem);
+    return true;
+  }
+
+ private:
+  unsigned block_for(std::int64_t group) const { return std::max<unsigned>(kMinBlock, group * inner_); }
+
+  Wanted items_ = 0;
+  Wanted group_ = 0;
+  int inner_ = 1;
+  int slots_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<GeneratedRoutine> make_row_routine(const Plan& plan, const Kernel& kernel) {
+  return std::make_unique<RowRoutine>(plan, kernel);
+}
+
+}  // namespace steppe::cuda

@@ -1,0 +1,25 @@
+#include "cuda/runtime/call.h"
+
+#include <array>
+
+namespace steppe::cuda {
+
+CUresult submit(Call& call, CUstream stream) noexcept {
+  Launch& launch = call.launch;
+  std::array<CUlaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (call.chained) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (launch.cluster > 1) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[count++].value = cluster_attribute(launch);
+  }
+  const CUlaunchConfig config{launch.grid[0],  launch.grid[1],      launch.grid[2], launch.block[0],   launch.block[1],
+                              launch.block[2], launch.shared_bytes, stream,         attributes.data(), count};
+  void* argument = launch.parameter.data();
+  return started_driver().cuLaunchKernelEx(&config, call.function, &argument, nullptr);
+}
+
+}  // namespace steppe::cuda

@@ -1,0 +1,112 @@
+#include "cuda/runtime/graph_cache.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "cuda/runtime/background.h"
+
+namespace steppe::cuda {
+namespace {
+
+/// The driver keeps some kilobytes for each node, on the host and on the GPU.
+constexpr std::size_t kMaxNodes = 5000;
+constexpr std::size_t kMinGraphs = 4;
+constexpr std::size_t kMaxGraphs = 32;
+constexpr int kUpdatesBeforeTwin = 3;
+
+}  // namespace
+
+GraphCache::GraphCache(const Gpu& gpu, std::shared_ptr<const Modules> modules, std::size_t kernels,
+                       std::vector<int> movable)
+    : gpu_(gpu),
+      modules_(std::move(modules)),
+      capacity_(std::clamp(kMaxNodes / std::max<std::size_t>(kernels, 1), kMinGraphs, kMaxGraphs)),
+      movable_(std::move(movable)) {}
+
+GraphCache::Advice GraphCache::look_up(const Key& key) {
+  ++now_;
+  key_ = key;
+  Digest digest;
+  for (const std::int64_t value : key) digest.add(value);
+  hash_ = digest.low;
+
+  bool is_known = false;
+  for (Entry& entry : entries_) {
+    if (!is_for_this_run(entry)) continue;
+    if (entry.graph->is_ready()) return Advice::kReplay;
+    entry.last_used = now_;
+    is_known = true;
+  }
+  return !is_known && deserves_graph() ? Advice::kLaunchAndRecord : Advice::kLaunch;
+}
+
+// A key displaces a graph only if it came back within the time for which that graph has lain unused. Otherwise a cycle
+// of more shapes than fit would build a graph on every run and replay none.
+bool GraphCache::deserves_graph() {
+  const auto seen = std::find_if(sightings_.begin(), sightings_.end(), [&](const Sighting& sighting) {
+    return sighting.time != 0 && sighting.hash == hash_;
+  });
+  if (seen == sightings_.end()) {
+    sightings_[next_sighting_++ % sightings_.size()] = {hash_, now_};
+    return false;
+  }
+  const std::uint64_t last_seen = std::exchange(seen->time, now_);
+  return entries_.size() < capacity_ || last_seen > least_recently_used()->last_used;
+}
+
+std::vector<GraphCache::Entry>::iterator GraphCache::least_recently_used() {
+  return std::min_element(entries_.begin(), entries_.end(),
+                          [](const Entry& a, const Entry& b) { return a.last_used < b.last_used; });
+}
+
+void GraphCache::add(Recording recording) {
+  std::shared_ptr<LaunchGraph> displaced;
+  if (entries_.size() == capacity_) {
+    const auto oldest = least_recently_used();
+    displaced = std::move(oldest->graph);
+    entries_.erase(oldest);
+  }
+  const auto graph = std::make_shared<LaunchGraph>(gpu_, std::move(recording), modules_);
+  entries_.push_back({hash_, key_, now_, 0, graph});
+  run_in_background([displaced = std::move(displaced), wanted = std::weak_ptr(graph)]() mutable {
+    displaced.reset();
+    if (const std::shared_ptr<LaunchGraph> still_wanted = wanted.lock()) still_wanted->build();
+  });
+}
+
+LaunchGraph& GraphCache::choose(const std::vector<void*>& addresses) {
+  Entry* chosen = nullptr;
+  for (Entry& entry : entries_) {
+    if (!is_for_this_run(entry) || !entry.graph->is_ready()) continue;
+    const bool is_exact = matches(*entry.graph, addresses);
+    if (is_exact || chosen == nullptr || entry.last_used < chosen->last_used) chosen = &entry;
+    if (is_exact) break;
+  }
+  chosen->last_used = now_;
+  return *chosen->graph;
+}
+
+bool GraphCache::matches(LaunchGraph& graph, const std::vector<void*>& addresses) const {
+  const std::vector<void*>& recorded = graph.recording().addresses;
+  return std::all_of(movable_.begin(), movable_.end(),
+                     [&](int buffer) { return recorded[buffer] == addresses[buffer]; });
+}
+
+void GraphCache::note_update(LaunchGraph& graph) {
+  const auto for_this_run = [this](const Entry& entry) { return is_for_this_run(entry); };
+  if (std::count_if(entries_.begin(), entries_.end(), for_this_run) > 1) return;
+  Entry& only = *std::find_if(entries_.begin(), entries_.end(), for_this_run);
+  // A twin may displace only a graph that is long out of use.
+  const bool has_room = entries_.size() < capacity_ || now_ - least_recently_used()->last_used > sightings_.size();
+  only.updates = std::min(only.updates + 1, kUpdatesBeforeTwin);
+  if (only.updates == kUpdatesBeforeTwin && has_room) add(graph.recording());
+}
+
+std::string GraphCache::problem() const {
+  for (const Entry& entry : entries_) {
+    if (std::string problem = entry.graph->problem(); !problem.empty()) return problem;
+  }
+  return "";
+}
+
+}  // namespace steppe::cuda

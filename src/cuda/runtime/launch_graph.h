@@ -1,0 +1,58 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "cuda/jit/modules.h"
+#include "cuda/runtime/call.h"
+
+namespace steppe::cuda {
+
+/// What a run launched, and where its buffers were.
+struct Recording {
+  std::vector<Call> calls;
+  std::vector<void*> addresses;
+};
+
+/// A recording as a CUDA graph.
+///
+/// It is built node by node rather than by stream capture: while any stream is capturing, a device-wide wait on another
+/// of the application's threads would fail.
+class LaunchGraph {
+ public:
+  /// `modules` keeps the kernels loaded, since a build may outlast its session.
+  LaunchGraph(const Gpu& gpu, Recording recording, std::shared_ptr<const Modules> modules)
+      : gpu_(gpu), modules_(std::move(modules)), recording_(std::move(recording)) {}
+
+  /// Takes about 10 µs a kernel. If it fails, the graph never becomes ready.
+  void build() noexcept;
+  bool is_ready() const { return state_ == State::kReady; }
+  /// Why it could not be built, or "".
+  std::string problem() const { return state_ == State::kFailed ? problem_ : ""; }
+  void discard(std::string problem);
+
+  // Once it is ready:
+  Recording& recording() { return recording_; }
+  /// Takes up a change to one of the recording's calls, whose cluster must be as it was.
+  void update(std::size_t call);
+  void launch(CUstream stream) const;
+
+ private:
+  enum class State : std::uint8_t { kWaiting, kReady, kFailed };
+
+  void add_calls(CUgraph graph, std::size_t first, std::size_t end);
+  CUgraphNode add_kernel(CUgraph graph, CUgraphNode previous, Call& call);
+
+  const Gpu& gpu_;
+  std::shared_ptr<const Modules> modules_;
+  Recording recording_;
+  Owned<CUgraph> graph_;
+  Owned<CUgraphExec> executable_;
+  std::vector<CUgraphNode> nodes_;
+  std::string problem_;
+  std::atomic<State> state_ = State::kWaiting;
+};
+
+}  // namespace steppe::cuda

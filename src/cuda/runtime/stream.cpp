@@ -1,0 +1,185 @@
+#include "cuda/runtime/stream.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "base/fast_copy.h"
+#include "base/interrupt.h"
+#include "plan/arena_layout.h"
+#include "plan/run_log.h"
+
+namespace steppe::cuda {
+namespace {
+
+constexpr std::size_t kChunkBytes = 2 << 20;
+
+bool is_known_to_driver(const std::byte* address) {
+  unsigned type = 0;
+  // The singular form fails on ordinary memory, which compute-sanitizer would report as an error.
+  CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+  void* value = &type;
+  const CUresult result = driver().cuPointerGetAttributes(1, &attribute, &value, device_pointer(address));
+  return result == CUDA_SUCCESS && type != 0;
+}
+
+Owned<CUevent> create_event(const Gpu& gpu) {
+  CUevent event = nullptr;
+  check(driver().cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "make an event");
+  return own(gpu, event, driver().cuEventDestroy);
+}
+
+/// A sleep may end 0.3 ms late, so a short wait spins, as the driver's own does unless the host program says not to.
+std::chrono::milliseconds time_to_spin() {
+  unsigned flags = 0;
+  check(driver().cuCtxGetFlags(&flags), "describe its context");
+  return std::chrono::milliseconds((flags & CU_CTX_SCHED_BLOCKING_SYNC) != 0 ? 0 : 100);
+}
+
+/// Returns the first answer of `query` that is not CUDA_ERROR_NOT_READY, and polls for interrupts meanwhile.
+template <class Query>
+CUresult query_until_ready(const Query& query) {
+  using Clock = std::chrono::steady_clock;
+  // It leaves the driver's locks to threads that launch.
+  constexpr std::chrono::microseconds kPause{1};
+  CUresult result = CUDA_ERROR_NOT_READY;
+  const auto is_ready = [&] { return (result = query()) != CUDA_ERROR_NOT_READY; };
+  for (const Clock::time_point bedtime = Clock::now() + time_to_spin(); Clock::now() < bedtime;) {
+    if (is_ready()) return result;
+    InterruptCheck::poll();
+    for (const Clock::time_point next = Clock::now() + kPause; Clock::now() < next;) continue;
+  }
+  sleep_until(is_ready);
+  return result;
+}
+
+}  // namespace
+
+Owned<CUstream> create_stream(const Gpu& gpu, unsigned flags) {
+  CUstream stream = nullptr;
+  check(driver().cuStreamCreate(&stream, flags), "make a stream");
+  return own(gpu, stream, driver().cuStreamDestroy);
+}
+
+Stream::Stream(const Gpu& gpu) : gpu_(gpu), handle_(create_stream(gpu, CU_STREAM_DEFAULT)) {}
+
+CUresult Stream::launch(Call& call) {
+  return launch_thread_ && launch_thread_->take(call) ? CUDA_SUCCESS : submit(call, handle_.get());
+}
+
+void Stream::use_launch_thread(LaunchThread::Complain complain) {
+  launch_thread_ = LaunchThread::try_to_lease(gpu_, handle_.get(), std::move(complain));
+}
+
+void Stream::end_launches() {
+  if (const LaunchThread::Lease thread = std::move(launch_thread_)) thread->flush();
+}
+
+bool Stream::copies_in_place(const void* host, std::size_t bytes) {
+  const auto* first = static_cast<const std::byte*>(host);
+  return bytes >= kSmallCopyBytes && is_known_to_driver(first) && is_known_to_driver(first + bytes - 1);
+}
+
+void Stream::upload(const void* from, void* to, std::size_t bytes) {
+  const ActivityScope activity(Activity::kUploading, bytes);
+  if (copies_in_place(from, bytes)) return copy(from, to, bytes);
+  for (std::size_t done = 0, piece = 0; done < bytes; done += piece) {
+    piece = bytes - done;
+    std::byte* staged = stage(piece);
+    fast_copy(static_cast<const std::byte*>(from) + done, staged, piece);
+    copy(staged, static_cast<std::byte*>(to) + done, piece);
+  }
+}
+
+void Stream::download(const void* from, void* to, std::size_t bytes) {
+  const ActivityScope activity(Activity::kDownloading, bytes);
+  if (copies_in_place(to, bytes)) return copy(from, to, bytes);
+  for (std::size_t done = 0, piece = 0; done < bytes; done += piece) {
+    piece = bytes - done;
+    std::byte* staged = stage(piece);
+    copy(static_cast<const std::byte*>(from) + done, staged, piece);
+    chunks_[current_].deliveries.push_back({staged, static_cast<std::byte*>(to) + done, piece});
+  }
+}
+
+void Stream::copy(const void* from, void* to, std::size_t bytes) {
+  if (bytes > 0)
+    check(driver().cuMemcpyAsync(device_pointer(to), device_pointer(from), bytes, handle()), "copy memory");
+}
+
+void Stream::poison(void* address, std::size_t bytes) {
+  if (bytes > 0) check(driver().cuMemsetD8Async(device_pointer(address), 0xff, bytes, handle()), "fill memory");
+}
+
+// Nothing can interrupt the driver's own waits.
+template <class Handle>
+void Stream::wait_for(Handle handle, CUresult (*query)(Handle), CUresult (*synchronize)(Handle), const char* what) {
+  try {
+    InterruptCheck::poll();
+    check(is_interruptible() ? query_until_ready([&] { return query(handle); }) : synchronize(handle), what);
+  } catch (...) {
+    for (Chunk& chunk : chunks_) chunk.deliveries.clear();
+    throw;
+  }
+}
+
+void Stream::wait() {
+  const ActivityScope activity(Activity::kWaiting);
+  wait_for(handle(), driver().cuStreamQuery, driver().cuStreamSynchronize, "finish its work");
+  for (Chunk& chunk : chunks_) chunk.empty();
+  current_ = 0;
+}
+
+void Stream::abandon() noexcept {
+  launch_thread_.reset();
+  started_driver().cuStreamSynchronize(handle_.get());
+  forget_copies();
+}
+
+Owned<CUevent> Stream::abandon_running() {
+  launch_thread_.reset();
+  forget_copies();
+  Owned<CUevent> end = create_event(gpu_);
+  check(driver().cuEventRecord(end.get(), handle_.get()), "mark the end of a run");
+  return end;
+}
+
+void Stream::forget_copies() {
+  for (Chunk& chunk : chunks_) {
+    chunk.deliveries.clear();
+    chunk.used = 0;
+  }
+  current_ = 0;
+}
+
+void Stream::Chunk::empty() {
+  for (const Delivery& delivery : deliveries) {
+    const ActivityScope activity(Activity::kDownloading);
+    fast_copy(delivery.from, delivery.to, delivery.bytes);
+  }
+  deliveries.clear();
+  used = 0;
+}
+
+std::byte* Stream::stage(std::size_t& bytes) {
+  const Driver& api = driver();
+  if (chunks_[current_].used == kChunkBytes) {
+    check(api.cuEventRecord(chunks_[current_].drained.get(), handle()), "mark a copy");
+    current_ = (current_ + 1) % chunks_.size();
+    if (Chunk& oldest = chunks_[current_]; oldest.used != 0) {
+      wait_for(oldest.drained.get(), api.cuEventQuery, api.cuEventSynchronize, "finish a copy");
+      oldest.empty();
+    }
+  }
+  Chunk& chunk = chunks_[current_];
+  if (!chunk.memory) {
+    chunk.drained = create_event(gpu_);
+    chunk.memory = pinned_memory(gpu_, kChunkBytes);
+  }
+  std::byte* room = chunk.memory.get() + chunk.used;
+  bytes = std::min(bytes, kChunkBytes - chunk.used);
+  chunk.used += ArenaLayout::padded(bytes);
+  return room;
+}
+
+}  // namespace steppe::cuda

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <vector>
+
+#include "cuda/driver/memory.h"
+#include "cuda/runtime/launch_thread.h"
+
+namespace steppe::cuda {
+
+/// A CUDA stream and its copies. Pageable host memory passes through a ring of pinned chunks, so that the host fills or
+/// empties one while the GPU moves another. One thread uses it at a time, with the GPU's context current.
+///
+/// It is a blocking stream: its work follows what the caller has queued on the default stream, where PyTorch works.
+class Stream {
+ public:
+  /// Below this, copying through a chunk costs less than finding or getting pinned memory.
+  static constexpr std::size_t kSmallCopyBytes = 64 << 10;
+
+  explicit Stream(const Gpu& gpu);
+
+  /// What is queued on it follows every launch so far.
+  CUstream handle() const {
+    if (launch_thread_) launch_thread_->flush();
+    return handle_.get();
+  }
+
+  CUresult launch(Call& call);
+  /// Until `end_launches` or `abandon`, if that thread is free. The driver's refusals then come later, to `complain`.
+  void use_launch_thread(LaunchThread::Complain complain);
+  void end_launches();
+
+  // Both ends of a copy must stay valid until `wait` or `abandon`.
+  void upload(const void* from, void* to, std::size_t bytes);
+  void download(const void* from, void* to, std::size_t bytes);
+  /// Between addresses that the GPU can reach.
+  void copy(const void* from, void* to, std::size_t bytes);
+  /// Sets every bit, which makes a NaN of each float type.
+  void poison(void* address, std::size_t bytes);
+
+  /// Whether the GPU would copy to or from this host memory itself.
+  static bool copies_in_place(const void* host, std::size_t bytes);
+
+  /// Waits for all the work so far. If an interrupt ends a wait, the downloads that have not arrived are dropped.
+  void wait();
+  /// After a failure: waits, and drops the downloads that have not arrived.
+  void abandon() noexcept;
+  /// The same with no wait. The stream must not be used again before the event that this returns.
+  Owned<CUevent> abandon_running();
+
+ private:
+  /// The host's half of a download.
+  struct Delivery {
+    const std::byte* from;
+    std::byte* to;
+    std::size_t bytes;
+  };
+  struct Chunk {
+    Memory memory;
+    Owned<CUevent> drained;
+    std::size_t used = 0;
+    std::vector<Delivery> deliveries;
+
+    void empty();
+  };
+
+  /// Pinned room for up to `bytes`, which is cut to what was found.
+  std::byte* stage(std::size_t& bytes);
+  template <class Handle>
+  void wait_for(Handle handle, CUresult (*query)(Handle), CUresult (*synchronize)(Handle), const char* what);
+  void forget_copies();
+
+  const Gpu& gpu_;
+  Owned<CUstream> handle_;
+  LaunchThread::Lease launch_thread_;
+  std::array<Chunk, 3> chunks_;
+  std::size_t current_ = 0;
+};
+
+/// With the flags of cuStreamCreate.
+Owned<CUstream> create_stream(const Gpu& gpu, unsigned flags);
+
+}  // namespace steppe::cuda

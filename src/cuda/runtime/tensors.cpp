@@ -1,0 +1,65 @@
+// Tensors on a GPU, outside any run.
+#include <mutex>
+
+#include "cuda/backend.h"
+#include "cuda/runtime/pending_work.h"
+#include "cuda/runtime/pool.h"
+#include "cuda/runtime/stream.h"
+#include "steppe/synchronize.h"
+
+namespace steppe::cuda {
+namespace {
+
+struct CopyLane {
+  explicit CopyLane(const Gpu& gpu) : stream(gpu) {}
+
+  std::mutex mutex;
+  Stream stream;
+};
+
+}  // namespace
+
+Tensor allocate(DType dtype, std::vector<std::int64_t> shape, int device) {
+  const Gpu& gpu = open_gpu(device);
+  const UsingGpu scope(gpu);
+  return shared_on<Pools>(gpu).device_tensor(dtype, std::move(shape));
+}
+
+void copy(const Tensor& from, const Tensor& to) {
+  for (const Device device : {from.device(), to.device()}) {
+    if (!device.is_cuda()) continue;
+    const UsingGpu scope(open_gpu(device.index));
+    PendingWork::on(device.index).wait();
+  }
+  // On the source's GPU, so that the copy follows the caller's work on that GPU's default stream.
+  const Gpu& gpu = open_gpu((from.device().is_cuda() ? from : to).device().index);
+  const UsingGpu scope(gpu);
+  CopyLane& lane = shared_on<CopyLane>(gpu);
+  const std::lock_guard lock(lane.mutex);
+  try {
+    if (!from.device().is_cuda()) {
+      lane.stream.upload(from.data(), to.data(), from.bytes());
+    } else if (!to.device().is_cuda()) {
+      lane.stream.download(from.data(), to.data(), from.bytes());
+    } else {
+      lane.stream.copy(from.data(), to.data(), from.bytes());
+    }
+    lane.stream.wait();
+  } catch (...) {
+    lane.stream.abandon();
+    throw;
+  }
+}
+
+}  // namespace steppe::cuda
+
+void steppe::synchronize(Device device) {
+  if (!device.is_cuda()) return;
+  const cuda::UsingGpu scope(cuda::open_gpu(device.index));
+  cuda::check(cuda::driver().cuCtxSynchronize(), "finish its work");
+}
+
+void steppe::synchronize_before_next_use(Device device) {
+  if (!device.is_cuda()) return;
+  cuda::PendingWork::on(device.index).add_all_streams();
+}
