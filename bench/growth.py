@@ -82,6 +82,13 @@ def appends(count: int) -> str:
     )
 
 
+def strided_appends(count: int) -> str:
+    """The same with y[:, -3::2], whose extents never simplify."""
+    return (
+        appends(count).replace("end, one)", "end, one, two)").replace("back = {-1}", "back = {-3}, int64[1] two = {2}")
+    )
+
+
 def assignments(count: int) -> str:
     """y[t] = f(y[t - 1]), unrolled."""
     steps = " ".join(
@@ -106,7 +113,13 @@ def nested_loops(count: int) -> str:
 # Graphs whose extents or buffers pile up, in ONNX's text syntax, each with a size that exporters reach.
 PILES: dict[str, tuple[Callable[[int], str], int]] = {
     family.__name__: (family, size)
-    for family, size in ((open_extents, 20), (appends, 100), (assignments, 2000), (nested_loops, 16))
+    for family, size in (
+        (open_extents, 20),
+        (appends, 100),
+        (strided_appends, 100),
+        (assignments, 2000),
+        (nested_loops, 16),
+    )
 }
 
 

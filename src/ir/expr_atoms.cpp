@@ -146,6 +146,26 @@ bool provably_at_most(const Expr& a, const Expr& b) {
   return is_extreme_of(a, Kind::kMin, b) || is_extreme_of(b, Kind::kMax, a);
 }
 
+/// The simplest expression that is positive exactly when the natural `expr` is. It keeps the last element of a growing
+/// tensor, whose extent is min(length, 1), from getting a new extent at each step.
+Expr with_same_sign(const Expr& expr) {
+  std::vector<Term> terms = expr.terms();
+  for (Term& term : terms) {
+    if (expr.offset() != 0 || term.coefficient < 0) return expr;
+    for (Expr& factor : term.factors) {
+      if (factor.range().low < 0) return expr;
+      const std::vector<Expr> operands = factor.node()->operands;
+      if (factor.node()->kind != Kind::kMin || (operands[0] != 1 && operands[1] != 1)) continue;
+      const Expr& capped = operands[operands[0] == 1 ? 1 : 0];
+      if (capped.node()->kind != Kind::kSum) factor = capped;
+    }
+    term.coefficient = 1;
+  }
+  terms = polynomial(std::move(terms)).terms();
+  for (Term& term : terms) term.coefficient = 1;
+  return polynomial(std::move(terms));
+}
+
 std::vector<Expr> ordered(const Expr& a, const Expr& b) {
   return a.digest() < b.digest() ? std::vector{a, b} : std::vector{b, a};
 }
@@ -258,6 +278,11 @@ Expr round_up(const Expr& a, const Expr& multiple) { return ceil_div(a, multiple
 Expr min(const Expr& a, const Expr& b) {
   if (provably_at_most(a, b)) return a;
   if (provably_at_most(b, a)) return b;
+  if (a == 1 || b == 1) {
+    const Expr& capped = a == 1 ? b : a;
+    if (const Expr simpler = is_tame(capped) ? with_same_sign(capped) : capped; simpler != capped)
+      return min(simpler, 1);
+  }
   const Range range{std::min(a.range().low, b.range().low), std::min(a.range().high, b.range().high)};
   return make_atom(Kind::kMin, ordered(a, b), range);
 }

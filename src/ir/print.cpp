@@ -9,49 +9,71 @@
 namespace steppe {
 namespace {
 
-/// Shared parts make the full text of a deep expression exponentially long.
+/// Shared parts make the full text of a deep expression exponentially long, so only this many atoms are spelled out.
+constexpr int kMaxAtoms = 48;
 constexpr int kMaxDepth = 8;
 
-std::string text(const Expr& expr, int depth);
-
-std::string factor_text(const Expr& expr, int depth) {
-  const bool compound = !expr.is_constant() &&
-                        (expr.node()->kind == ExprNode::Kind::kSum || expr.node()->kind == ExprNode::Kind::kFloorDiv);
-  return compound ? '(' + text(expr, depth) + ')' : text(expr, depth);
-}
-
-std::string sum_text(const ExprNode& sum, int depth) {
-  std::string result;
-  for (const Term& term : sum.terms) {
-    std::vector<std::string> parts;
-    if (term.coefficient != 1 && term.coefficient != -1) parts.push_back(std::to_string(term.coefficient));
-    for (const Expr& factor : term.factors) parts.push_back(factor_text(factor, depth + 1));
-    const char* sign = term.coefficient == -1 ? "-" : term.coefficient > 0 && !result.empty() ? "+" : "";
-    result += fmt::format("{}{}", sign, fmt::join(parts, "*"));
+class ExprPrinter {
+ public:
+  std::string text(const Expr& expr, int depth) {
+    if (expr.is_constant()) return std::to_string(expr.offset());
+    const ExprNode& node = *expr.node();
+    if (node.kind == ExprNode::Kind::kSymbol) {
+      --atoms_left_;
+      return node.name.empty() ? fmt::format("{}{}", expr.has(Origin::kLocal) ? 'i' : 's', node.id)
+                               : printable(node.name);
+    }
+    if (depth > kMaxDepth || --atoms_left_ < 0) return "...";
+    if (node.kind == ExprNode::Kind::kSum) return sum_text(node, depth);
+    if (node.kind == ExprNode::Kind::kFloorDiv) {
+      const std::string dividend = factor_text(node.operands[0], depth + 1);
+      return dividend + '/' + factor_text(node.operands[1], depth + 1);
+    }
+    std::vector<std::string> operands;
+    operands.reserve(node.operands.size());
+    for (const Expr& operand : node.operands) operands.push_back(text(operand, depth + 1));
+    return fmt::format("{}({})", function_name(node), fmt::join(operands, ","));
   }
-  return sum.offset == 0 ? result : fmt::format("{}{:+}", result, sum.offset);
-}
 
-std::string text(const Expr& expr, int depth) {
-  if (expr.is_constant()) return std::to_string(expr.offset());
-  const ExprNode& node = *expr.node();
-  if (node.kind == ExprNode::Kind::kSymbol) {
-    return node.name.empty() ? fmt::format("{}{}", expr.has(Origin::kLocal) ? 'i' : 's', node.id)
-                             : printable(node.name);
+ private:
+  static std::string_view function_name(const ExprNode& atom) {
+    using Kind = ExprNode::Kind;
+    // clang-format off
+    switch (atom.kind) {
+      case Kind::kRemainder: return "remainder";
+      case Kind::kMin: return "min";
+      case Kind::kMax: return "max";
+      case Kind::kIsNegative: return "is_negative";
+      case Kind::kIsZero: return "is_zero";
+      case Kind::kSelect: return "select";
+      case Kind::kApply: return name_of(atom.op);
+      case Kind::kSum: case Kind::kSymbol: case Kind::kFloorDiv: case Kind::kGroup: break;
+    }
+    // clang-format on
+    return "";
   }
-  if (depth > kMaxDepth) return "...";
-  if (node.kind == ExprNode::Kind::kSum) return sum_text(node, depth);
-  if (node.kind == ExprNode::Kind::kFloorDiv) {
-    return factor_text(node.operands[0], depth + 1) + '/' + factor_text(node.operands[1], depth + 1);
+
+  std::string factor_text(const Expr& expr, int depth) {
+    const bool compound = !expr.is_constant() &&
+                          (expr.node()->kind == ExprNode::Kind::kSum || expr.node()->kind == ExprNode::Kind::kFloorDiv);
+    return compound ? '(' + text(expr, depth) + ')' : text(expr, depth);
   }
-  constexpr std::array kNames{"", "", "", "remainder", "", "min", "max", "is_negative", "is_zero", "select"};
-  std::vector<std::string> operands;
-  operands.reserve(node.operands.size());
-  for (const Expr& operand : node.operands) operands.push_back(text(operand, depth + 1));
-  const std::string_view name =
-      node.kind == ExprNode::Kind::kApply ? name_of(node.op) : kNames.at(static_cast<std::size_t>(node.kind));
-  return fmt::format("{}({})", name, fmt::join(operands, ","));
-}
+
+  std::string sum_text(const ExprNode& sum, int depth) {
+    std::string result;
+    for (const Term& term : sum.terms) {
+      if (atoms_left_ < 0) return result.empty() ? "..." : result + "+...";
+      std::vector<std::string> parts;
+      if (term.coefficient != 1 && term.coefficient != -1) parts.push_back(std::to_string(term.coefficient));
+      for (const Expr& factor : term.factors) parts.push_back(factor_text(factor, depth + 1));
+      const char* sign = term.coefficient == -1 ? "-" : term.coefficient > 0 && !result.empty() ? "+" : "";
+      result += fmt::format("{}{}", sign, fmt::join(parts, "*"));
+    }
+    return sum.offset == 0 ? result : fmt::format("{}{:+}", result, sum.offset);
+  }
+
+  int atoms_left_ = kMaxAtoms;
+};
 
 std::string primitive_text(const Node& node) {
   constexpr std::array kNames{"input",  "constant",  "known",    "iota",      "map",     "view",      "reshape",
@@ -69,7 +91,7 @@ std::string primitive_text(const Node& node) {
     std::vector<std::string> axes;
     for (const auto& axis : view->axes) {
       axes.push_back(
-          axis.source < 0 ? "_" : fmt::format("{}{}", axis.source, axis.step == 1 ? "" : "*" + text(axis.step, 0)));
+          axis.source < 0 ? "_" : fmt::format("{}{}", axis.source, axis.step == 1 ? "" : "*" + to_string(axis.step)));
     }
     return fmt::format("{}<{} from {}>", name, fmt::join(axes, ","), to_string(view->starts));
   }
@@ -81,7 +103,7 @@ std::string primitive_text(const Node& node) {
 
 }  // namespace
 
-std::string to_string(const Expr& expr) { return text(expr, 0); }
+std::string to_string(const Expr& expr) { return ExprPrinter().text(expr, 0); }
 std::string to_string(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ",")); }
 std::string describe(Value value) { return fmt::format("{}{}", name_of(value.dtype()), to_string(value.shape())); }
 std::string describe(const Source& source) { return printable(source.op_type) + ' ' + quote(source.name); }

@@ -28,7 +28,9 @@ Value slice_axis(Builder& b, Value x, int axis, const Expr& start, const Expr& e
   const Expr high = from_front(end, extent);
   // A bound is left unclamped on the side where the slice is empty anyway, so that equal extents look equal.
   const Expr first = select(backwards, min(low, extent - 1), low);
-  const Expr span = select(backwards, first - max(high, -1), min(high, extent) - first);
+  const Expr tail = extent - from_front(start, extent);
+  const Expr ahead = high == extent && tail.is_constant() ? min(extent, tail) : min(high, extent) - first;
+  const Expr span = select(backwards, first - max(high, -1), ahead);
   const Expr stride = assume_at_least(select(backwards, -step, step), 1);
   return b.slice(x, axis, first, max(ceil_div(span, stride), 0), step);
 }
