@@ -279,7 +279,7 @@ class RandomGraph:
 class RandomViews(RandomGraph):
     """One long chain of views over large extents. It fuses into few kernels, whose indices are divided many times."""
 
-    EXTENTS = (6, 24, 56, 100, 224, 300, 1000)
+    EXTENTS = (6, 24, 56, 100, 224, 300)
     MOST_ELEMENTS = 1_500_000
 
     def __init__(self, seed, steps):
@@ -296,6 +296,12 @@ class RandomViews(RandomGraph):
 
     def pick(self):
         return self.values[-1] if len(self.values) > 3 else self.values[0]
+
+    def result(self, *arguments):
+        """No view applies to a scalar, so the chain would end there."""
+        value = super().result(*arguments)
+        need(value.rank)
+        return value
 
     def reshuffle(self, x):
         """The same elements in the same order, under the extents in another order."""

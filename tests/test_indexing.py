@@ -72,7 +72,7 @@ def test_a_chain_of_remainders_on_the_host(device):
     check(model, [{"x": np.zeros(n, np.float32)} for n in (1, 977, 100_000)], device)
 
 
-def overhanging(step):
+def overhanging(step, padding=999):
     """Only the first row is real. In the padding, where nothing is read, the row's number times `step` is divided."""
     return model_from_text(
         """g (float[H,W] x) => (float[] y) {
@@ -85,7 +85,7 @@ def overhanging(step):
             "zero": i64([0]),
             "end": i64([2**62]),
             "step": i64([step]),
-            "pads": i64([0, 999]),
+            "pads": i64([0, padding]),
         },
     )
 
@@ -103,13 +103,13 @@ def test_the_emulator_traps_a_wrap(gpu):
 
 
 def test_the_cpu_traps_a_wrap_only_when_asked(tmp_path):
-    onnx.save(overhanging(2**60), tmp_path / "model.onnx")
+    onnx.save(overhanging(2**48, 2**16), tmp_path / "model.onnx")
     np.savez(tmp_path / "x.npz", x=ramp(3, 5, start=1))
-    arguments = ["run", tmp_path / "model.onnx", "--inputs", tmp_path / "x.npz", "--device", "cpu"]
+    arguments = ["run", tmp_path / "model.onnx", "--input", tmp_path / "x.npz", "--device", "cpu"]
     done = run_program(*arguments, env={"STEPPE_TRAP_WRAPS": "1"})
     assert done.returncode == -signal.SIGABRT and "an index wrapped on its way to a division" in done.stderr
     assert run_program(*arguments, "-o", tmp_path / "y.npz", env={"STEPPE_TRAP_WRAPS": "0"}).returncode == 0
-    np.testing.assert_array_equal(np.load(tmp_path / "y.npz")["y"], [1] + [0] * 999)
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npz")["y"], [1] + [0] * 2**16)
 
 
 def without_weights(skeleton, folder):

@@ -37,14 +37,14 @@ PRODUCTS = {
     "depthwise between products": (
         op(
             "Conv",
-            op("Relu", op("Conv", conv(8, 8, 1, 1), whole(8, 1, 3, 3), group=8, pads=[1] * 4)),
-            whole(8, 8, 1, 1),
+            op("Relu", op("Conv", conv(16, 16, 1, 1), whole(16, 1, 3, 3), group=16, pads=[1] * 4)),
+            whole(16, 16, 1, 1),
         ),
-        [(1, 8, 6, 13), (2, 8, 3, 2)],
+        [(1, 16, 6, 13), (2, 16, 3, 2)],
     ),
     "depthwise before a reduction": (
-        op("ReduceMax", op("Conv", conv(8, 8, 1, 1), whole(8, 1, 3, 3), group=8, pads=[1] * 4), i64([1])),
-        [(1, 8, 6, 13), (2, 8, 3, 2)],
+        op("ReduceMax", op("Conv", conv(16, 16, 1, 1), whole(16, 1, 3, 3), group=16, pads=[1] * 4), i64([1])),
+        [(1, 16, 6, 13), (2, 16, 3, 2)],
     ),
     "1-d": (conv(40, 20, 5, pads=[2, 2]), [(1, 20, 77), (2, 20, 3)]),
     "3-d": (conv(10, 6, 2, 3, 2), [(1, 6, 4, 5, 6), (2, 6, 3, 7, 2)]),
@@ -184,11 +184,11 @@ def test_attention_gives_zeros_where_pytorch_clears_a_softmax_of_nans(gpu, monke
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
 def test_the_scales_of_a_squeeze_and_excitation_block_are_not_rounded(gpu, precision):
     """The weights cancel but for their last bits. The pooled values are exact in every precision."""
-    weights = np.tile(np.float32([1 + 2**-13, -1]), (16, 2)).reshape(16, 4, 1, 1)
+    weights = np.tile(np.float32([1 + 2**-13, -1]), (32, 8)).reshape(32, 16, 1, 1)
     scales = op("Conv", op("GlobalMaxPool", "x"), weights)
     model, _ = model_of(
-        [op("Mul", scales, "y")], {"x": (np.float32, ["N", 4, 3, 5]), "y": (np.float32, [16, 3, 5])}, 21
+        [op("Mul", scales, "y")], {"x": (np.float32, ["N", 16, 3, 5]), "y": (np.float32, [32, 3, 5])}, 21
     )
-    feed = {"x": np.full((3, 4, 3, 5), 4096, np.float32), "y": random_array((16, 3, 5))}
+    feed = {"x": np.full((3, 16, 3, 5), 1024, np.float32), "y": random_array((32, 3, 5))}
     (got,) = open_session(model, gpu, precision).run(None, feed)
-    assert np.array_equal(got, np.broadcast_to(feed["y"], (3, 16, 3, 5)))
+    assert np.array_equal(got, np.broadcast_to(feed["y"], (3, 32, 3, 5)))

@@ -190,7 +190,8 @@ def test_external_weights_outlive_their_file_and_serve_threads(tmp_path, device)
 
 @pytest.mark.parametrize("device", ["cuda"])
 def test_the_precision_is_followed(device):
-    model, feed = model_of(DENSE), {"x": np.full((3, 4), 1e6, np.float32)}
+    model = model_from_text(HEADER + DENSE.replace("4", "16"), initializers={"w": random_array((16, 16), seed=1)})
+    feed = {"x": np.full((3, 16), 1e6, np.float32)}
     with raises(Exception, "float16"):
         open_in_ort(model, device, precision="fp16").run(None, feed)
     kept = open_in_ort(model, device, precision="fp16", keep_fp32="product")

@@ -122,11 +122,11 @@ int InitializeInjectionNvtx2(NvtxGetExportTableFunc_t get) {
 
 @pytest.mark.parametrize("folded", ["BatchNormalization(c, s, s, s, s)", "Mul(c, s3)"])
 def test_a_convolution_heads_the_kernel_that_others_fold_into(folded, device, tmp_path):
-    text = f"g (float[1,8,6,6] x) => (float[1,8,6,6] y) {{ [conv] c = Conv(x, w)  [folded] y = {folded} }}"
-    scale = np.linspace(1, 2, 8, dtype=np.float32)
-    constants = {"w": random_array((8, 8, 1, 1)), "s": scale, "s3": scale.reshape(8, 1, 1)}
+    text = f"g (float[1,16,6,6] x) => (float[1,16,6,6] y) {{ [conv] c = Conv(x, w)  [folded] y = {folded} }}"
+    scale = np.linspace(1, 2, 16, dtype=np.float32)
+    constants = {"w": random_array((16, 16, 1, 1)), "s": scale, "s3": scale.reshape(16, 1, 1)}
     file = model_from_text(text, initializers=constants).SerializeToString()
-    steppe.profile(file, {"x": random_array((1, 8, 6, 6))}, device=device, runs=1).save(tmp_path / "p.json")
+    steppe.profile(file, {"x": random_array((1, 16, 6, 6))}, device=device, runs=1).save(tmp_path / "p.json")
     kernels = json.loads((tmp_path / "p.json").read_text())["kernels"]
     (kernel,) = [kernel for kernel in kernels if kernel["kind"] == "conv"]
     assert [node["name"] for node in kernel["nodes"]] == ["conv", "folded"]
