@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
-#include "cuda/runtime/pool.h"
+#include "cuda/driver/memory_pool.h"
 
 namespace steppe::cuda {
 namespace {
@@ -39,7 +39,7 @@ Memory try_pinned_memory(const Gpu& gpu, std::size_t bytes) {
 
 Memory device_memory(const Gpu& gpu, std::size_t bytes, const char* purpose) {
   if (Memory memory = try_device_memory(gpu, bytes)) return memory;
-  shared_on<Pools>(gpu).device.trim();
+  device_pool(gpu).trim();
   if (Memory memory = try_device_memory(gpu, bytes)) return memory;
   fail_for_room(gpu, bytes, purpose);
 }
@@ -65,7 +65,7 @@ void Arena::grow_to(std::size_t bytes) {
     if (share_.try_to_grow_to(ample) && try_to_map(ample)) return;
     share_.shrink_to(size());
     share_.grow_to(rounded_up(bytes, granule_), kPurpose);
-    shared_on<Pools>(gpu_).device.trim();
+    device_pool(gpu_).trim();
     if (try_to_map(rounded_up(bytes, granule_))) return;
     share_.shrink_to(size());
   }

@@ -35,7 +35,7 @@ class GpuExecutable final : public Executable {
     const UsingGpu scope(*loaded_.gpu);
     seats_.clear();
     PendingWork::on(loaded_.gpu->index).drop_ended_runs();
-    Pools& pools = shared_on<Pools>(*loaded_.gpu);
+    TensorPools& pools = shared_on<TensorPools>(*loaded_.gpu);
     pools.device.trim();
     pools.pinned.trim();
   }

@@ -28,7 +28,7 @@ std::vector<int> callers_buffers(const LoadedPlan& loaded) {
 ExecutionContext::ExecutionContext(const LoadedPlan& loaded, Frame frame, Budget& budget)
     : loaded_(loaded),
       plan_(loaded.plan),
-      pools_(shared_on<Pools>(*loaded.gpu)),
+      pools_(shared_on<TensorPools>(*loaded.gpu)),
       pending_(PendingWork::on(loaded.gpu->index)),
       sharing_(*loaded.gpu),
       frame_(std::move(frame)),

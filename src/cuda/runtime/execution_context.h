@@ -7,8 +7,8 @@
 #include "cuda/runtime/graph_cache.h"
 #include "cuda/runtime/launcher.h"
 #include "cuda/runtime/pending_work.h"
-#include "cuda/runtime/pool.h"
 #include "cuda/runtime/sharing.h"
+#include "cuda/runtime/tensor_pools.h"
 #include "cuda/runtime/weights.h"
 #include "plan/executable.h"
 
@@ -58,7 +58,7 @@ class ExecutionContext final : private Machine {
 
   const LoadedPlan& loaded_;
   const Plan& plan_;
-  Pools& pools_;
+  TensorPools& pools_;
   PendingWork& pending_;
   Sharing sharing_;
   Frame frame_;

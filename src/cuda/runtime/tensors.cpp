@@ -3,8 +3,8 @@
 
 #include "cuda/backend.h"
 #include "cuda/runtime/pending_work.h"
-#include "cuda/runtime/pool.h"
 #include "cuda/runtime/stream.h"
+#include "cuda/runtime/tensor_pools.h"
 #include "steppe/synchronize.h"
 
 namespace steppe::cuda {
@@ -22,7 +22,7 @@ struct CopyLane {
 Tensor allocate(DType dtype, std::vector<std::int64_t> shape, int device) {
   const Gpu& gpu = open_gpu(device);
   const UsingGpu scope(gpu);
-  return shared_on<Pools>(gpu).device_tensor(dtype, std::move(shape));
+  return shared_on<TensorPools>(gpu).device_tensor(dtype, std::move(shape));
 }
 
 void copy(const Tensor& from, const Tensor& to) {

@@ -1,26 +1,23 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <list>
 #include <memory>
 #include <mutex>
-#include <vector>
 
 #include "cuda/driver/memory.h"
 #include "plan/arena_layout.h"
-#include "steppe/tensor.h"
 
 namespace steppe::cuda {
 
 /// Memory for tensors that callers own, cut from slabs and reused: the driver takes about a millisecond to allocate
 /// GPU memory, and longer to pin host memory than to fill it.
-class Pool {
+class MemoryPool {
  public:
   using Source = Memory (*)(const Gpu&, std::size_t);
 
   /// It never holds more than `limit` bytes.
-  Pool(const Gpu& gpu, Source source, std::size_t limit) : gpu_(gpu), source_(source), limit_(limit) {}
+  MemoryPool(const Gpu& gpu, Source source, std::size_t limit) : gpu_(gpu), source_(source), limit_(limit) {}
 
   /// Null when there is no room. Any thread may drop the result at any time.
   std::shared_ptr<void> take(std::size_t bytes);
@@ -46,17 +43,7 @@ class Pool {
   std::size_t held_ = 0;
 };
 
-/// The process's pools for one GPU; see `shared_on`. Callers make its context current.
-struct Pools {
-  explicit Pools(const Gpu& gpu);
-
-  Tensor device_tensor(DType dtype, std::vector<std::int64_t> shape);
-  /// In pinned memory, unless it is small or callers hold too much of that already.
-  Tensor host_tensor(DType dtype, std::vector<std::int64_t> shape);
-
-  const Gpu& gpu;
-  Pool device;
-  Pool pinned;
-};
+/// The process's pool of a GPU's memory. An allocation that finds the GPU full trims it, and tries again.
+MemoryPool& device_pool(const Gpu& gpu);
 
 }  // namespace steppe::cuda

@@ -1,26 +1,21 @@
-#include "cuda/runtime/pool.h"
+#include "cuda/driver/memory_pool.h"
 
 #include <algorithm>
-
-#include "cuda/runtime/pending_work.h"
-#include "cuda/runtime/stream.h"
 
 namespace steppe::cuda {
 namespace {
 
 constexpr std::size_t kSlabGranule = 2 << 20;
-/// Pinned memory cannot be swapped out, so a caller who keeps every result must not get it without end.
-constexpr std::size_t kMaxPinnedBytes = std::size_t{1} << 30;
 /// What stays for later runs when a caller drops many tensors, unless single tensors are larger.
 constexpr std::size_t kMaxUnusedBytes = 512 << 20;
 
-std::size_t bytes_in(DType dtype, const std::vector<std::int64_t>& shape) {
-  return Tensor(dtype, shape, nullptr, nullptr).bytes();
-}
+struct DevicePool : MemoryPool {
+  explicit DevicePool(const Gpu& gpu) : MemoryPool(gpu, try_device_memory, gpu.memory_bytes) {}
+};
 
 }  // namespace
 
-std::shared_ptr<void> Pool::take(std::size_t bytes) {
+std::shared_ptr<void> MemoryPool::take(std::size_t bytes) {
   if (bytes > limit_) return nullptr;
   Slab* home = nullptr;
   ArenaLayout::Block block;
@@ -43,12 +38,12 @@ std::shared_ptr<void> Pool::take(std::size_t bytes) {
   return {home->memory.get() + block.begin, [this, home, block](void*) { give_back(*home, block); }};
 }
 
-void Pool::trim() {
+void MemoryPool::trim() {
   const std::lock_guard lock(mutex_);
   free_unused_slabs(0);
 }
 
-Pool::Slab* Pool::add_slab(std::size_t bytes) {
+MemoryPool::Slab* MemoryPool::add_slab(std::size_t bytes) {
   // They are all too small. Keeping them would leave one of each size that an output has ever grown through.
   free_unused_slabs(0);
   const std::size_t least = ArenaLayout::padded(bytes);
@@ -63,7 +58,7 @@ Pool::Slab* Pool::add_slab(std::size_t bytes) {
   return nullptr;
 }
 
-void Pool::give_back(Slab& slab, ArenaLayout::Block block) {
+void MemoryPool::give_back(Slab& slab, ArenaLayout::Block block) {
   const std::lock_guard lock(mutex_);
   slab.layout.give_back(block);
   if (slab.layout.is_unused() && held_ > kMaxUnusedBytes) {
@@ -71,7 +66,7 @@ void Pool::give_back(Slab& slab, ArenaLayout::Block block) {
   }
 }
 
-void Pool::free_unused_slabs(std::size_t bytes_to_keep) {
+void MemoryPool::free_unused_slabs(std::size_t bytes_to_keep) {
   std::size_t unused = 0;
   for (const Slab& slab : slabs_) unused += slab.layout.is_unused() ? slab.size : 0;
   slabs_.remove_if([&](const Slab& slab) {
@@ -82,22 +77,6 @@ void Pool::free_unused_slabs(std::size_t bytes_to_keep) {
   });
 }
 
-Pools::Pools(const Gpu& gpu)
-    : gpu(gpu), device(gpu, try_device_memory, gpu.memory_bytes), pinned(gpu, try_pinned_memory, kMaxPinnedBytes) {}
-
-Tensor Pools::device_tensor(DType dtype, std::vector<std::int64_t> shape) {
-  const std::size_t bytes = bytes_in(dtype, shape);
-  const std::shared_ptr<void> memory = device.take(bytes);
-  if (!memory) fail_for_room(gpu, bytes, "a tensor");
-  // After taking it: another thread may just have dropped it, while a stream of the host program still reads it.
-  PendingWork::on(gpu.index).wait();
-  return {dtype, std::move(shape), memory.get(), memory, Device::cuda(gpu.index)};
-}
-
-Tensor Pools::host_tensor(DType dtype, std::vector<std::int64_t> shape) {
-  const std::size_t bytes = bytes_in(dtype, shape);
-  const std::shared_ptr<void> memory = bytes < Stream::kSmallCopyBytes ? nullptr : pinned.take(bytes);
-  return memory ? Tensor(dtype, std::move(shape), memory.get(), memory) : Tensor(dtype, std::move(shape));
-}
+MemoryPool& device_pool(const Gpu& gpu) { return shared_on<DevicePool>(gpu); }
 
 }  // namespace steppe::cuda
