@@ -29,7 +29,7 @@ int attribute_of(int gpu_index, CUdevice_attribute attribute);
 
 /// The one `T`, made from `gpu`, that the process has for it. It is never destroyed, so it outlives all its users.
 template <class T>
-T& shared_on(const Gpu& gpu) {
+T& per_gpu(const Gpu& gpu) {
   static auto* const mutex = new std::mutex;
   static auto* const made = new std::map<int, T>;
   const std::lock_guard lock(*mutex);

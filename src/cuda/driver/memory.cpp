@@ -8,7 +8,9 @@
 namespace steppe::cuda {
 namespace {
 
-std::size_t rounded_up(std::size_t bytes, std::size_t granule) { return (bytes + granule - 1) / granule * granule; }
+std::size_t rounded_up(std::size_t bytes, std::size_t granularity) {
+  return (bytes + granularity - 1) / granularity * granularity;
+}
 
 CUmemAllocationProp properties_on(const Gpu& gpu) {
   CUmemAllocationProp properties{};
@@ -54,19 +56,21 @@ void fail_for_room(const Gpu& gpu, std::size_t bytes, const char* purpose) {
        gpu.index, gpu.memory_bytes >> 20, rounded_up(bytes, 1 << 20) >> 20, purpose);
 }
 
-std::size_t with_headroom(std::size_t bytes, std::size_t granule) { return rounded_up(bytes + bytes / 8, granule); }
+std::size_t with_headroom(std::size_t bytes, std::size_t granularity) {
+  return rounded_up(bytes + bytes / 8, granularity);
+}
 
 void Arena::grow_to(std::size_t bytes) {
   constexpr const char* kPurpose = "the tensors of a run";
   if (bytes <= size()) return;
   if (start_ == nullptr) reserve();
   if (bytes <= reserved_) {
-    const std::size_t ample = std::min(with_headroom(bytes, granule_), reserved_);
+    const std::size_t ample = std::min(with_headroom(bytes, granularity_), reserved_);
     if (share_.try_to_grow_to(ample) && try_to_map(ample)) return;
     share_.shrink_to(size());
-    share_.grow_to(rounded_up(bytes, granule_), kPurpose);
+    share_.grow_to(rounded_up(bytes, granularity_), kPurpose);
     device_pool(gpu_).trim();
-    if (try_to_map(rounded_up(bytes, granule_))) return;
+    if (try_to_map(rounded_up(bytes, granularity_))) return;
     share_.shrink_to(size());
   }
   fail_for_room(gpu_, bytes, kPurpose);
@@ -74,13 +78,13 @@ void Arena::grow_to(std::size_t bytes) {
 
 void Arena::reserve() {
   const CUmemAllocationProp properties = properties_on(gpu_);
-  check(driver().cuMemGetAllocationGranularity(&granule_, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
+  check(driver().cuMemGetAllocationGranularity(&granularity_, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
         "give its page size");
   // As much as could ever be backed, unless the process is short of address space.
   CUdeviceptr address = 0;
   CUresult result = CUDA_ERROR_OUT_OF_MEMORY;
-  for (std::size_t size = gpu_.memory_bytes; result == CUDA_ERROR_OUT_OF_MEMORY && size >= granule_; size /= 2) {
-    reserved_ = rounded_up(size, granule_);
+  for (std::size_t size = gpu_.memory_bytes; result == CUDA_ERROR_OUT_OF_MEMORY && size >= granularity_; size /= 2) {
+    reserved_ = rounded_up(size, granularity_);
     result = driver().cuMemAddressReserve(&address, reserved_, 0, 0, 0);
   }
   check(result, "reserve address space");

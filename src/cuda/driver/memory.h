@@ -23,7 +23,7 @@ Memory pinned_memory(const Gpu& gpu, std::size_t bytes);
 [[noreturn]] void fail_for_room(const Gpu& gpu, std::size_t bytes, const char* purpose);
 
 /// What to ask the driver for when `bytes` are needed: a little more, so that slowly growing needs ask seldom.
-std::size_t with_headroom(std::size_t bytes, std::size_t granule);
+std::size_t with_headroom(std::size_t bytes, std::size_t granularity);
 
 /// GPU memory that grows without moving, so that recorded graphs and tensor maps stay valid.
 class Arena {
@@ -47,7 +47,7 @@ class Arena {
   const Gpu& gpu_;
   Budget::Share share_;
   std::byte* start_ = nullptr;
-  std::size_t granule_ = 0;
+  std::size_t granularity_ = 0;
   std::size_t reserved_ = 0;
   std::vector<std::size_t> ends_;  ///< Of each mapping.
 };

@@ -5,7 +5,7 @@
 namespace steppe::cuda {
 namespace {
 
-constexpr std::size_t kSlabGranule = 2 << 20;
+constexpr std::size_t kSlabGranularity = 2 << 20;
 /// What stays for later runs when a caller drops many tensors, unless single tensors are larger.
 constexpr std::size_t kMaxUnusedBytes = 512 << 20;
 
@@ -47,7 +47,7 @@ MemoryPool::Slab* MemoryPool::add_slab(std::size_t bytes) {
   // They are all too small. Keeping them would leave one of each size that an output has ever grown through.
   free_unused_slabs(0);
   const std::size_t least = ArenaLayout::padded(bytes);
-  for (const std::size_t size : {with_headroom(least, kSlabGranule), least}) {
+  for (const std::size_t size : {with_headroom(least, kSlabGranularity), least}) {
     if (held_ + size > limit_) continue;
     Memory memory = source_(gpu_, size);
     if (!memory) continue;
@@ -77,6 +77,6 @@ void MemoryPool::free_unused_slabs(std::size_t bytes_to_keep) {
   });
 }
 
-MemoryPool& device_pool(const Gpu& gpu) { return shared_on<DevicePool>(gpu); }
+MemoryPool& device_pool(const Gpu& gpu) { return per_gpu<DevicePool>(gpu); }
 
 }  // namespace steppe::cuda

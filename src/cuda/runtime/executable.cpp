@@ -35,7 +35,7 @@ class GpuExecutable final : public Executable {
     const UsingGpu scope(*loaded_.gpu);
     seats_.clear();
     PendingWork::on(loaded_.gpu->index).drop_ended_runs();
-    TensorPools& pools = shared_on<TensorPools>(*loaded_.gpu);
+    TensorPools& pools = per_gpu<TensorPools>(*loaded_.gpu);
     pools.device.trim();
     pools.pinned.trim();
   }

@@ -28,13 +28,13 @@ std::vector<int> callers_buffers(const LoadedPlan& loaded) {
 ExecutionContext::ExecutionContext(const LoadedPlan& loaded, Frame frame, Budget& budget)
     : loaded_(loaded),
       plan_(loaded.plan),
-      pools_(shared_on<TensorPools>(*loaded.gpu)),
+      pools_(per_gpu<TensorPools>(*loaded.gpu)),
       pending_(PendingWork::on(loaded.gpu->index)),
-      sharing_(*loaded.gpu),
+      tracker_(*loaded.gpu),
       frame_(std::move(frame)),
       stream_(*loaded.gpu),
       arena_(*loaded.gpu, budget),
-      stand_ins_(*loaded.gpu, budget),
+      io_buffers_(*loaded.gpu, budget),
       launcher_(loaded, frame_, stream_),
       graphs_(*loaded.gpu, loaded.modules, loaded.launches_per_run, callers_buffers(loaded)) {
   frame_.values.fetch_counts_with([this] { return fetch_counts(); });
@@ -77,7 +77,7 @@ std::vector<Tensor> ExecutionContext::run_steps(const std::vector<Tensor>& input
   key_.clear();
   for (const InputSymbol& symbol : plan_.graph->input_symbols) key_.push_back(value_of(symbol, inputs));
   if (loaded_.settings.forces_tile) key_.push_back(switches::kTile.number(-1));
-  const Sharing::Run in_flight(sharing_);
+  const ConcurrencyTracker::Run in_flight(tracker_);
   const bool shares_gpu = loaded_.settings.shares_gpu.value_or(in_flight.is_shared());
   launcher_.share_gpu(shares_gpu);
   key_.push_back(shares_gpu ? 1 : 0);
@@ -89,20 +89,20 @@ std::vector<Tensor> ExecutionContext::run_steps(const std::vector<Tensor>& input
   // Kernels that stamp have other parameters, and so another graph.
   key_.push_back(stamps ? 1 : 0);
   if (log != nullptr) attach(*log);
-  auto advice = loaded_.settings.uses_graphs ? graphs_.look_up(key_) : GraphCache::Advice::kLaunch;
+  auto mode = loaded_.settings.uses_graphs ? graphs_.look_up(key_) : GraphCache::LaunchMode::kDirect;
   destinations_ = &destinations;
   results_.resize(destinations.size());
   is_bounded_.assign(destinations.size(), false);
   try {
-    if (advice != GraphCache::Advice::kReplay) launcher_.seek_help();
-    if (loaded_.settings.poisons) {
-      for (const Arena* memory : {&arena_, &stand_ins_}) stream_.poison(memory->start(), memory->size());
+    if (mode != GraphCache::LaunchMode::kReplay) launcher_.request_launch_thread();
+    if (loaded_.settings.poisons_memory) {
+      for (const Arena* memory : {&arena_, &io_buffers_}) stream_.poison(memory->start(), memory->size());
     }
     if (stamps) stamping_->begin_run();
     place_inputs(inputs);
     RunLog::note(Activity::kLaunching);
-    if (advice == GraphCache::Advice::kReplay && !replay()) advice = GraphCache::Advice::kLaunch;
-    if (advice != GraphCache::Advice::kReplay) launch_directly(advice == GraphCache::Advice::kLaunchAndRecord);
+    if (mode == GraphCache::LaunchMode::kReplay && !replay()) mode = GraphCache::LaunchMode::kDirect;
+    if (mode != GraphCache::LaunchMode::kReplay) launch_directly(mode == GraphCache::LaunchMode::kDirectAndRecord);
     RunLog::note(Activity::kFinishing);
     send_outputs();
     stream_.wait();
@@ -117,7 +117,7 @@ std::vector<Tensor> ExecutionContext::run_steps(const std::vector<Tensor>& input
     throw;
   }
   if (writes_trace && log == nullptr) stamping_->keep(key_, trace_of_last_run());
-  ++(advice == GraphCache::Advice::kReplay ? graph_runs_ : direct_runs_);
+  ++(mode == GraphCache::LaunchMode::kReplay ? graph_runs_ : direct_runs_);
   return std::exchange(results_, {});
 }
 
@@ -146,14 +146,15 @@ void ExecutionContext::launch_directly(bool records) {
   walk(plan_, plan_.steps, frame_, *this);
   stream_.end_launches();
   launched_ = &calls_;
-  if (records && loaded_.has_choices) record_both_branches();
-  if (records && !loaded_.has_choices && !has_waited_ && !calls_.empty()) graphs_.add({calls_, frame_.addresses});
+  if (records && loaded_.has_device_conditions) record_both_branches();
+  if (records && !loaded_.has_device_conditions && !has_waited_ && !calls_.empty())
+    graphs_.add({calls_, frame_.addresses});
 }
 
 // The run took one side of each If. A second walk, which launches nothing, takes both.
 void ExecutionContext::record_both_branches() {
   Frame run = frame_;
-  std::vector<Call> calls;
+  std::vector<KernelCall> calls;
   try {
     launcher_.begin_recording(calls, stamping_);
     walk(plan_, plan_.steps, frame_, *this);
@@ -207,7 +208,7 @@ bool ExecutionContext::move_buffers(LaunchGraph& graph) {
   };
   try {
     for (std::size_t i = 0; i < recording.calls.size(); ++i) {
-      Call& call = recording.calls[i];
+      KernelCall& call = recording.calls[i];
       const std::vector<Signature::BufferUse>& uses = loaded_.kernels[call.kernel].routine->signature.buffers;
       if (std::none_of(uses.begin(), uses.end(), has_moved)) continue;
       const unsigned cluster = call.launch.cluster;
@@ -225,7 +226,7 @@ bool ExecutionContext::move_buffers(LaunchGraph& graph) {
 std::byte* ExecutionContext::reach(Arena& arena, std::size_t end) {
   if (const std::size_t size = arena.size(); end > size) {
     arena.grow_to(end);
-    if (loaded_.settings.poisons) stream_.poison(arena.start() + size, arena.size() - size);
+    if (loaded_.settings.poisons_memory) stream_.poison(arena.start() + size, arena.size() - size);
   }
   return arena.start();
 }
@@ -233,7 +234,7 @@ std::byte* ExecutionContext::reach(Arena& arena, std::size_t end) {
 void* ExecutionContext::stand_in(std::size_t bytes) {
   const std::size_t offset = stand_in_bytes_;
   stand_in_bytes_ += ArenaLayout::padded(bytes);
-  return reach(stand_ins_, stand_in_bytes_) + offset;
+  return reach(io_buffers_, stand_in_bytes_) + offset;
 }
 
 void ExecutionContext::place_inputs(const std::vector<Tensor>& inputs) {
@@ -257,7 +258,7 @@ void* ExecutionContext::allocate(int buffer, std::size_t bytes) {
   const bool is_output = wanted.home == Buffer::Home::kOutput;
   expect(is_output == (weights_ == nullptr), "the setup makes the weights, and a run the outputs");
   void* address = is_output ? place_output(wanted.index, bytes) : weights_->allocate(bytes);
-  if (loaded_.settings.poisons) stream_.poison(address, bytes);
+  if (loaded_.settings.poisons_memory) stream_.poison(address, bytes);
   return address;
 }
 
@@ -297,18 +298,18 @@ void ExecutionContext::send_outputs() {
 
 void ExecutionContext::upload(const Tensor& tensor, void* to) {
   stream_.upload(tensor.data(), to, tensor.bytes());
-  launcher_.break_chain();
+  launcher_.serialize_next_launch();
 }
 
 void ExecutionContext::copy(const void* from, void* to, std::size_t bytes) {
   stream_.copy(from, to, bytes);
-  launcher_.break_chain();
+  launcher_.serialize_next_launch();
 }
 
 void ExecutionContext::read_back(const void* from, void* to, std::size_t bytes) {
   stream_.download(from, to, bytes);
   stream_.wait();
-  launcher_.break_chain();
+  launcher_.serialize_next_launch();
   launcher_.raise_any_failure();
 }
 
@@ -317,7 +318,7 @@ SessionStats ExecutionContext::stats() const {
   stats.direct_runs = direct_runs_;
   stats.graph_runs = graph_runs_;
   stats.graphs_held = static_cast<std::int64_t>(graphs_.size());
-  stats.arena_bytes = static_cast<std::int64_t>(arena_.size() + stand_ins_.size());
+  stats.arena_bytes = static_cast<std::int64_t>(arena_.size() + io_buffers_.size());
   return stats;
 }
 

@@ -4,10 +4,10 @@
 #include <string>
 #include <vector>
 
+#include "cuda/runtime/concurrency.h"
 #include "cuda/runtime/graph_cache.h"
 #include "cuda/runtime/launcher.h"
 #include "cuda/runtime/pending_work.h"
-#include "cuda/runtime/sharing.h"
 #include "cuda/runtime/tensor_pools.h"
 #include "cuda/runtime/weights.h"
 #include "plan/executable.h"
@@ -60,12 +60,12 @@ class ExecutionContext final : private Machine {
   const Plan& plan_;
   TensorPools& pools_;
   PendingWork& pending_;
-  Sharing sharing_;
+  ConcurrencyTracker tracker_;
   Frame frame_;
   Stream stream_;
   Arena arena_;
   /// Holds the GPU's copies of those inputs and outputs that kernels cannot use where they are.
-  Arena stand_ins_;
+  Arena io_buffers_;
   std::optional<Trace> trace_;
   Launcher launcher_;
   GraphCache graphs_;
@@ -82,8 +82,8 @@ class ExecutionContext final : private Machine {
   bool has_waited_ = false;
   Trace* stamping_ = nullptr;
   std::size_t stand_in_bytes_ = 0;
-  std::vector<Call> calls_;
-  const std::vector<Call>* launched_ = nullptr;
+  std::vector<KernelCall> calls_;
+  const std::vector<KernelCall>* launched_ = nullptr;
 };
 
 }  // namespace steppe::cuda

@@ -12,7 +12,7 @@ namespace {
 constexpr std::size_t kMaxNodes = 5000;
 constexpr std::size_t kMinGraphs = 4;
 constexpr std::size_t kMaxGraphs = 32;
-constexpr int kUpdatesBeforeTwin = 3;
+constexpr int kUpdatesBeforeSecondGraph = 3;
 
 }  // namespace
 
@@ -23,7 +23,7 @@ GraphCache::GraphCache(const Gpu& gpu, std::shared_ptr<const Modules> modules, s
       capacity_(std::clamp(kMaxNodes / std::max<std::size_t>(kernels, 1), kMinGraphs, kMaxGraphs)),
       movable_(std::move(movable)) {}
 
-GraphCache::Advice GraphCache::look_up(const Key& key) {
+GraphCache::LaunchMode GraphCache::look_up(const Key& key) {
   ++now_;
   key_ = key;
   Digest digest;
@@ -33,21 +33,20 @@ GraphCache::Advice GraphCache::look_up(const Key& key) {
   bool is_known = false;
   for (Entry& entry : entries_) {
     if (!is_for_this_run(entry)) continue;
-    if (entry.graph->is_ready()) return Advice::kReplay;
+    if (entry.graph->is_ready()) return LaunchMode::kReplay;
     entry.last_used = now_;
     is_known = true;
   }
-  return !is_known && deserves_graph() ? Advice::kLaunchAndRecord : Advice::kLaunch;
+  return !is_known && should_record() ? LaunchMode::kDirectAndRecord : LaunchMode::kDirect;
 }
 
 // A key displaces a graph only if it came back within the time for which that graph has lain unused. Otherwise a cycle
 // of more shapes than fit would build a graph on every run and replay none.
-bool GraphCache::deserves_graph() {
-  const auto seen = std::find_if(sightings_.begin(), sightings_.end(), [&](const Sighting& sighting) {
-    return sighting.time != 0 && sighting.hash == hash_;
-  });
-  if (seen == sightings_.end()) {
-    sightings_[next_sighting_++ % sightings_.size()] = {hash_, now_};
+bool GraphCache::should_record() {
+  const auto seen = std::find_if(recent_keys_.begin(), recent_keys_.end(),
+                                 [&](const RecentKey& recent) { return recent.time != 0 && recent.hash == hash_; });
+  if (seen == recent_keys_.end()) {
+    recent_keys_[next_recent_key_++ % recent_keys_.size()] = {hash_, now_};
     return false;
   }
   const std::uint64_t last_seen = std::exchange(seen->time, now_);
@@ -96,10 +95,10 @@ void GraphCache::note_update(LaunchGraph& graph) {
   const auto for_this_run = [this](const Entry& entry) { return is_for_this_run(entry); };
   if (std::count_if(entries_.begin(), entries_.end(), for_this_run) > 1) return;
   Entry& only = *std::find_if(entries_.begin(), entries_.end(), for_this_run);
-  // A twin may displace only a graph that is long out of use.
-  const bool has_room = entries_.size() < capacity_ || now_ - least_recently_used()->last_used > sightings_.size();
-  only.updates = std::min(only.updates + 1, kUpdatesBeforeTwin);
-  if (only.updates == kUpdatesBeforeTwin && has_room) add(graph.recording());
+  // A second graph may displace only a graph that is long out of use.
+  const bool has_room = entries_.size() < capacity_ || now_ - least_recently_used()->last_used > recent_keys_.size();
+  only.updates = std::min(only.updates + 1, kUpdatesBeforeSecondGraph);
+  if (only.updates == kUpdatesBeforeSecondGraph && has_room) add(graph.recording());
 }
 
 std::string GraphCache::problem() const {

@@ -10,7 +10,7 @@
 
 namespace steppe::cuda {
 
-/// The graphs of one execution context, and the choice of which runs deserve one.
+/// The graphs of one execution context, and the choice of which shapes get one.
 class GraphCache {
  public:
   /// All that decides what a run launches, but for the addresses of its inputs and outputs: the values of its symbols.
@@ -19,16 +19,16 @@ class GraphCache {
   /// Each graph has up to `kernels` nodes. `movable` lists the buffers whose addresses may differ between replays.
   GraphCache(const Gpu& gpu, std::shared_ptr<const Modules> modules, std::size_t kernels, std::vector<int> movable);
 
-  enum class Advice : std::uint8_t { kLaunch, kLaunchAndRecord, kReplay };
+  enum class LaunchMode : std::uint8_t { kDirect, kDirectAndRecord, kReplay };
   /// Starts a run. The calls that follow are about this run.
-  Advice look_up(const Key& key);
-  /// After kLaunchAndRecord: has a graph built in the background.
+  LaunchMode look_up(const Key& key);
+  /// After kDirectAndRecord: has a graph built in the background.
   void add(Recording recording);
   /// After kReplay: the graph that was recorded with these addresses, or else the one to update.
   LaunchGraph& choose(const std::vector<void*>& addresses);
   bool matches(LaunchGraph& graph, const std::vector<void*>& addresses) const;
-  /// After the chosen graph had to be updated. If that keeps happening it gets a twin, because callers who hold one
-  /// result while they ask for the next alternate between two addresses.
+  /// After the chosen graph had to be updated. If that keeps happening the key gets a second graph, because callers who
+  /// hold one result while they ask for the next alternate between two addresses.
   void note_update(LaunchGraph& graph);
 
   std::size_t size() const { return entries_.size(); }
@@ -43,22 +43,22 @@ class GraphCache {
     int updates = 0;
     std::shared_ptr<LaunchGraph> graph;
   };
-  struct Sighting {
+  struct RecentKey {
     std::uint64_t hash = 0;
     std::uint64_t time = 0;
   };
 
   bool is_for_this_run(const Entry& entry) const { return entry.hash == hash_ && entry.key == key_; }
   std::vector<Entry>::iterator least_recently_used();
-  bool deserves_graph();
+  bool should_record();
 
   const Gpu& gpu_;
   std::shared_ptr<const Modules> modules_;
   std::size_t capacity_;
   std::vector<int> movable_;
   std::vector<Entry> entries_;
-  std::array<Sighting, 128> sightings_{};  ///< The latest runs that had no graph.
-  std::size_t next_sighting_ = 0;
+  std::array<RecentKey, 128> recent_keys_{};  ///< The latest runs that had no graph.
+  std::size_t next_recent_key_ = 0;
   Key key_;
   std::uint64_t hash_ = 0;
   std::uint64_t now_ = 0;

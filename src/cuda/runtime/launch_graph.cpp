@@ -8,7 +8,7 @@ namespace steppe::cuda {
 namespace {
 
 /// The driver copies the parameter that `argument` points to.
-CUDA_KERNEL_NODE_PARAMS node_for(const Call& call, void** argument) {
+CUDA_KERNEL_NODE_PARAMS node_for(const KernelCall& call, void** argument) {
   const Launch& launch = call.launch;
   return {.func = call.function,
           .gridDimX = launch.grid[0],
@@ -56,29 +56,30 @@ void LaunchGraph::add_calls(CUgraph graph, std::size_t first, std::size_t end) {
   const Driver& api = driver();
   CUgraphNode previous = nullptr;
   while (first < end) {
-    Call& call = recording_.calls[first++];
-    CUgraphNodeParams choice{.type = CU_GRAPH_NODE_TYPE_CONDITIONAL};
-    choice.conditional = {.type = CU_GRAPH_COND_TYPE_IF, .size = 2, .ctx = gpu_.context};
+    KernelCall& call = recording_.calls[first++];
+    CUgraphNodeParams if_node{.type = CU_GRAPH_NODE_TYPE_CONDITIONAL};
+    if_node.conditional = {.type = CU_GRAPH_COND_TYPE_IF, .size = 2, .ctx = gpu_.context};
     if (call.branches) {
-      check(api.cuGraphConditionalHandleCreate(&choice.conditional.handle, graph, gpu_.context, 0, 0),
+      check(api.cuGraphConditionalHandleCreate(&if_node.conditional.handle, graph, gpu_.context, 0, 0),
             "make a graph's condition");
-      call.control.condition = choice.conditional.handle;
+      call.control.condition = if_node.conditional.handle;
       std::memcpy(call.launch.parameter.data(), &call.control, sizeof call.control);
     }
     nodes_.push_back(previous = add_kernel(graph, previous, call));
     if (!call.branches) continue;
-    check(api.cuGraphAddNode_v2(&previous, graph, &nodes_.back(), nullptr, 1, &choice), "add a branch to a graph");
+    check(api.cuGraphAddNode_v2(&previous, graph, &nodes_.back(), nullptr, 1, &if_node), "add a branch to a graph");
     for (std::size_t side = 0; side < 2; first += call.branches->at(side++))
-      add_calls(choice.conditional.phGraph_out[side], first, first + call.branches->at(side));
+      add_calls(if_node.conditional.phGraph_out[side], first, first + call.branches->at(side));
   }
 }
 
-CUgraphNode LaunchGraph::add_kernel(CUgraph graph, CUgraphNode previous, Call& call) {
+CUgraphNode LaunchGraph::add_kernel(CUgraph graph, CUgraphNode previous, KernelCall& call) {
   const Driver& api = driver();
   void* argument = call.launch.parameter.data();
   const CUDA_KERNEL_NODE_PARAMS parameters = node_for(call, &argument);
-  const bool overlaps = previous != nullptr && call.chained && api.cuGraphAddDependencies_v2 != nullptr;
-  const bool follows = previous != nullptr && !overlaps;
+  const bool is_programmatic =
+      previous != nullptr && call.programmatic_dependent_launch && api.cuGraphAddDependencies_v2 != nullptr;
+  const bool follows = previous != nullptr && !is_programmatic;
 
   CUgraphNode node = nullptr;
   check(api.cuGraphAddKernelNode(&node, graph, follows ? &previous : nullptr, follows ? 1 : 0, &parameters),
@@ -88,11 +89,11 @@ CUgraphNode LaunchGraph::add_kernel(CUgraph graph, CUgraphNode previous, Call& c
     check(api.cuGraphKernelNodeSetAttribute(node, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &cluster),
           "give a graph's kernel its cluster");
   }
-  if (overlaps) {
+  if (is_programmatic) {
     CUgraphEdgeData edge{};
     edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
     edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
-    check(api.cuGraphAddDependencies_v2(graph, &previous, &node, &edge, 1), "chain the kernels of a graph");
+    check(api.cuGraphAddDependencies_v2(graph, &previous, &node, &edge, 1), "add a programmatic dependency to a graph");
   }
   return node;
 }

@@ -6,13 +6,13 @@
 #include <vector>
 
 #include "cuda/jit/modules.h"
-#include "cuda/runtime/call.h"
+#include "cuda/runtime/kernel_call.h"
 
 namespace steppe::cuda {
 
 /// What a run launched, and where its buffers were.
 struct Recording {
-  std::vector<Call> calls;
+  std::vector<KernelCall> calls;
   std::vector<void*> addresses;
 };
 
@@ -43,7 +43,7 @@ class LaunchGraph {
   enum class State : std::uint8_t { kWaiting, kReady, kFailed };
 
   void add_calls(CUgraph graph, std::size_t first, std::size_t end);
-  CUgraphNode add_kernel(CUgraph graph, CUgraphNode previous, Call& call);
+  CUgraphNode add_kernel(CUgraph graph, CUgraphNode previous, KernelCall& call);
 
   const Gpu& gpu_;
   std::shared_ptr<const Modules> modules_;

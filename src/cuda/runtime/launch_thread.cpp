@@ -12,34 +12,34 @@ namespace steppe::cuda {
 namespace {
 
 /// Long enough for a run to stage its inputs, or to read a value back.
-constexpr std::chrono::microseconds kWakefulness{200};
+constexpr std::chrono::microseconds kSpinTime{200};
 
 }  // namespace
 
 LaunchThread::LaunchThread() : helper_(std::min(core_count() - 1, 1), [this] { serve(); }) {}
 
-LaunchThread::Lease LaunchThread::try_to_lease(const Gpu& gpu, CUstream stream, Complain complain) {
+LaunchThread::Lease LaunchThread::try_to_acquire(const Gpu& gpu, CUstream stream, ErrorHandler on_error) {
   static auto* const thread = new LaunchThread;  // Never destroyed, since it never stops.
   if (thread->helper_.empty() || thread->is_leased_.exchange(true)) return nullptr;
   thread->helper_.keep_off_this_core();
   thread->gpu_ = &gpu;
   thread->stream_ = stream;
-  thread->complain_ = std::move(complain);
+  thread->on_error_ = std::move(on_error);
   ++thread->leases_;
   thread->leases_.notify_one();
   return Lease(thread);
 }
 
 void LaunchThread::Release::operator()(LaunchThread* thread) const noexcept {
-  thread->is_dropping_ = true;
-  while (!thread->help_with_queue()) continue;
-  thread->is_dropping_ = false;
-  thread->refusal_ = nullptr;
+  thread->is_discarding_ = true;
+  while (!thread->drain_some()) continue;
+  thread->is_discarding_ = false;
+  thread->error_ = nullptr;
   thread->is_leased_ = false;
 }
 
-bool LaunchThread::take(const Call& call) {
-  if (!is_awake_) {
+bool LaunchThread::take(const KernelCall& call) {
+  if (!is_polling_) {
     flush();
     return false;
   }
@@ -52,11 +52,11 @@ bool LaunchThread::take(const Call& call) {
 
 void LaunchThread::flush() {
   // When the driver's queue is full, each launch waits for a kernel to end.
-  while (!help_with_queue()) InterruptCheck::poll();
-  if (refusal_) std::rethrow_exception(refusal_);
+  while (!drain_some()) InterruptCheck::poll();
+  if (error_) std::rethrow_exception(error_);
 }
 
-bool LaunchThread::help_with_queue() noexcept {
+bool LaunchThread::drain_some() noexcept {
   if (submitted_ != taken_ && !try_to_submit()) std::this_thread::yield();
   return submitted_ == taken_;
 }
@@ -67,12 +67,12 @@ bool LaunchThread::try_to_submit() noexcept {
   if (const std::uint64_t end = taken_; submitted_ != end) {
     const UsingGpu scope(*gpu_);
     for (std::uint64_t next = submitted_; next != end; submitted_ = ++next) {
-      if (refusal_ || is_dropping_) continue;
-      Call& call = ring_[next % ring_.size()];
+      if (error_ || is_discarding_) continue;
+      KernelCall& call = ring_[next % ring_.size()];
       try {
-        if (const CUresult result = submit(call, stream_); result != CUDA_SUCCESS) complain_(result, call);
+        if (const CUresult result = submit(call, stream_); result != CUDA_SUCCESS) on_error_(result, call);
       } catch (...) {
-        refusal_ = std::current_exception();
+        error_ = std::current_exception();
       }
     }
   }
@@ -85,11 +85,11 @@ void LaunchThread::serve() {
   for (std::uint32_t served = 0;;) {
     leases_.wait(served);
     served = leases_;
-    is_awake_ = true;
-    for (auto bedtime = Clock::now() + kWakefulness; Clock::now() < bedtime;) {
-      if (try_to_submit()) bedtime = Clock::now() + kWakefulness;
+    is_polling_ = true;
+    for (auto spin_end = Clock::now() + kSpinTime; Clock::now() < spin_end;) {
+      if (try_to_submit()) spin_end = Clock::now() + kSpinTime;
     }
-    is_awake_ = false;
+    is_polling_ = false;
   }
 }
 

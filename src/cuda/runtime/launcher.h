@@ -15,13 +15,13 @@ class Launcher {
   Launcher(const LoadedPlan& loaded, Frame& frame, Stream& stream);
 
   /// Starts a series of launches. Each is appended to `record`, and stamps `trace`, unless those are null.
-  void begin(std::vector<Call>* record, Trace* trace);
+  void begin(std::vector<KernelCall>* record, Trace* trace);
   /// The same, but nothing is launched.
-  void begin_recording(std::vector<Call>& record, Trace* trace);
+  void begin_recording(std::vector<KernelCall>& record, Trace* trace);
   void end_recording() { only_records_ = false; }
   bool only_records() const { return only_records_; }
   /// Before a run that launches kernel by kernel: has the stream use the launch thread, if that is worth it.
-  void seek_help();
+  void request_launch_thread();
   /// For the launches from now on.
   void share_gpu(bool shares) { call_.shares_gpu = shares; }
   void launch(const step::Launch& step);
@@ -31,13 +31,13 @@ class Launcher {
   /// After a wait: what kernels have found, by symbol.
   std::int64_t* counts() const { return reinterpret_cast<std::int64_t*>(failure_.get()) + 1; }
   /// The next kernel follows a copy, so it cannot be chained.
-  void break_chain() { follows_kernel_ = false; }
+  void serialize_next_launch() { follows_kernel_ = false; }
   /// After a wait: throws the failure that a kernel has reported since `begin`, if there is one.
   void raise_any_failure();
 
  private:
   void upload_arguments();
-  void check_launch(CUresult result, const Call& call) const;
+  void check_launch(CUresult result, const KernelCall& call) const;
   std::uint32_t* failure_word() const { return reinterpret_cast<std::uint32_t*>(failure_.get()); }
 
   const LoadedPlan& loaded_;
@@ -47,15 +47,15 @@ class Launcher {
   Memory failure_;
   /// Those of the indirect kernel in hand. The stream orders each upload after the kernel before.
   Memory arguments_;
-  std::vector<Call>* record_ = nullptr;
+  std::vector<KernelCall>* record_ = nullptr;
   Trace* trace_ = nullptr;
-  Call call_;
+  KernelCall call_;
   bool only_records_ = false;
   /// Where in the record each open choice is, and how many of its branches have ended.
   std::vector<std::pair<std::size_t, int>> choices_;
   bool follows_kernel_ = false;
   /// A kernel that would have waited for those before it had nothing to do, so the next must wait in its place.
-  bool owes_wait_ = false;
+  bool must_wait_for_previous_ = false;
 };
 
 }  // namespace steppe::cuda

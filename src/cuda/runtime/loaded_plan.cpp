@@ -17,12 +17,13 @@ constexpr std::int64_t kMostPrefetchedBytes = 10 << 20;
 
 RunSettings read_settings(const Target& target) {
   RunSettings settings;
-  settings.syncs = switches::kSync.is_on();
-  settings.chains = target.compute_capability >= 90 && !switches::kNoChaining.is_on();
-  settings.uses_graphs = !settings.syncs && !switches::kNoGraphs.is_on();
+  settings.synchronizes_each_launch = switches::kSync.is_on();
+  settings.programmatic_dependent_launch = target.compute_capability >= 90 && !switches::kNoChaining.is_on();
+  settings.uses_graphs = !settings.synchronizes_each_launch && !switches::kNoGraphs.is_on();
   // A range names only what its own thread launches.
-  settings.uses_launch_thread = !settings.syncs && !NamedRange::has_tool() && !switches::kNoLaunchThread.is_on();
-  settings.poisons = switches::kPoison.is_on();
+  settings.uses_launch_thread =
+      !settings.synchronizes_each_launch && !NamedRange::has_tool() && !switches::kNoLaunchThread.is_on();
+  settings.poisons_memory = switches::kPoison.is_on();
   settings.forces_tile = switches::kTile.number(-1) >= 0;
   // Only Hopper's kernel can make room. Elsewhere a second graph would be the same as the first.
   if (const std::int64_t shared = target.has_hopper_kernels ? switches::kSharedGpu.number(-1) : 0; shared >= 0)
@@ -46,7 +47,7 @@ LoadedPlan::LoadedPlan(Plan made, int device, const std::filesystem::path& cache
     }
   }
   kernels_from_cache = std::max<std::int64_t>(std::ssize(*modules) - kernels_compiled, 0);
-  survey_steps();
+  analyze_steps();
 }
 
 void LoadedPlan::load_kernels(int device, const std::filesystem::path& cache_dir) {
@@ -74,7 +75,7 @@ void LoadedPlan::load_kernels(int device, const std::filesystem::path& cache_dir
   }
 }
 
-void LoadedPlan::survey_steps() {
+void LoadedPlan::analyze_steps() {
   std::vector<bool> is_read(plan.buffers.size());
   LoadedKernel* last_product = nullptr;
   for (const Step& step : plan.steps) {
@@ -93,7 +94,7 @@ void LoadedPlan::survey_steps() {
       for (const auto& use : kernels[launch->kernel].routine->signature.buffers) is_read[use.buffer] = true;
     } else if (const auto* branch = std::get_if<step::If>(&step.action);
                branch != nullptr && !branch->node->counted.empty()) {
-      has_choices = true;
+      has_device_conditions = true;
       settings.uses_graphs = settings.uses_graphs && branch->kernel >= 0;
     } else if (const auto* readback = std::get_if<step::Readback>(&step.action)) {
       is_read[readback->buffer] = true;
@@ -105,7 +106,7 @@ void LoadedPlan::survey_steps() {
   for (const int buffer : plan.input_buffers) input_is_read.push_back(is_read[buffer]);
 }
 
-bool LoadedPlan::prepare(Frame& frame, Call& call) const {
+bool LoadedPlan::prepare(Frame& frame, KernelCall& call) const {
   const LoadedKernel& kernel = kernels[call.kernel];
   call.launch = {.parameter = std::move(call.launch.parameter),
                  .wants_note = !settings.trace_file.empty(),

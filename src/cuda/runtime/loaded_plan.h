@@ -7,19 +7,19 @@
 #include <vector>
 
 #include "cuda/jit/modules.h"
-#include "cuda/runtime/call.h"
+#include "cuda/runtime/kernel_call.h"
 
 namespace steppe::cuda {
 
 /// The switches that bear on a run, as they stood when the session was made.
 struct RunSettings {
-  bool chains = false;
+  bool programmatic_dependent_launch = false;
   bool uses_graphs = false;
   bool uses_launch_thread = false;
-  bool syncs = false;
-  bool poisons = false;
+  bool synchronizes_each_launch = false;
+  bool poisons_memory = false;
   bool forces_tile = false;
-  /// Whether runs leave room for others, unless `Sharing` is to decide.
+  /// Whether runs leave shared memory for concurrent runs, unless `ConcurrencyTracker` is to decide.
   std::optional<bool> shares_gpu;
   std::filesystem::path trace_file;
   std::filesystem::path cache_dir;
@@ -43,7 +43,7 @@ class LoadedPlan {
   LoadedPlan(Plan made, int device, const std::filesystem::path& cache_dir);
 
   /// Fills in `call.launch` and `call.function` from the rest of `call`, or returns false if there is nothing to do.
-  bool prepare(Frame& frame, Call& call) const;
+  bool prepare(Frame& frame, KernelCall& call) const;
   /// Throws the error that a kernel reported with `code`.
   [[noreturn]] void raise_failure(std::uint32_t code, Frame& frame) const;
   /// The kernel's number, kind and first ONNX node, for messages.
@@ -62,7 +62,7 @@ class LoadedPlan {
   std::vector<int> output_order;
   std::size_t launches_per_run = 0;
   /// An If depends on what the GPU computes.
-  bool has_choices = false;
+  bool has_device_conditions = false;
   /// The symbols of the counts that kernels find.
   std::vector<int> counts;
   std::int64_t kernels_compiled = 0;
@@ -70,7 +70,7 @@ class LoadedPlan {
 
  private:
   void load_kernels(int device, const std::filesystem::path& cache_dir);
-  void survey_steps();
+  void analyze_steps();
 };
 
 }  // namespace steppe::cuda

@@ -12,7 +12,7 @@
 namespace steppe::cuda {
 namespace {
 
-constexpr std::size_t kChunkBytes = 2 << 20;
+constexpr std::size_t kStagingBytes = 2 << 20;
 
 bool is_known_to_driver(const std::byte* address) {
   unsigned type = 0;
@@ -44,7 +44,7 @@ CUresult query_until_ready(const Query& query) {
   constexpr std::chrono::microseconds kPause{1};
   CUresult result = CUDA_ERROR_NOT_READY;
   const auto is_ready = [&] { return (result = query()) != CUDA_ERROR_NOT_READY; };
-  for (const Clock::time_point bedtime = Clock::now() + time_to_spin(); Clock::now() < bedtime;) {
+  for (const Clock::time_point spin_end = Clock::now() + time_to_spin(); Clock::now() < spin_end;) {
     if (is_ready()) return result;
     InterruptCheck::poll();
     for (const Clock::time_point next = Clock::now() + kPause; Clock::now() < next;) continue;
@@ -63,12 +63,12 @@ Owned<CUstream> create_stream(const Gpu& gpu, unsigned flags) {
 
 Stream::Stream(const Gpu& gpu) : gpu_(gpu), handle_(create_stream(gpu, CU_STREAM_DEFAULT)) {}
 
-CUresult Stream::launch(Call& call) {
+CUresult Stream::launch(KernelCall& call) {
   return launch_thread_ && launch_thread_->take(call) ? CUDA_SUCCESS : submit(call, handle_.get());
 }
 
-void Stream::use_launch_thread(LaunchThread::Complain complain) {
-  launch_thread_ = LaunchThread::try_to_lease(gpu_, handle_.get(), std::move(complain));
+void Stream::use_launch_thread(LaunchThread::ErrorHandler on_error) {
+  launch_thread_ = LaunchThread::try_to_acquire(gpu_, handle_.get(), std::move(on_error));
 }
 
 void Stream::end_launches() {
@@ -98,7 +98,7 @@ void Stream::download(const void* from, void* to, std::size_t bytes) {
     piece = bytes - done;
     std::byte* staged = stage(piece);
     copy(static_cast<const std::byte*>(from) + done, staged, piece);
-    chunks_[current_].deliveries.push_back({staged, static_cast<std::byte*>(to) + done, piece});
+    staging_[current_].host_copies.push_back({staged, static_cast<std::byte*>(to) + done, piece});
   }
 }
 
@@ -118,7 +118,7 @@ void Stream::wait_for(Handle handle, CUresult (*query)(Handle), CUresult (*synch
     InterruptCheck::poll();
     check(is_interruptible() ? query_until_ready([&] { return query(handle); }) : synchronize(handle), what);
   } catch (...) {
-    for (Chunk& chunk : chunks_) chunk.deliveries.clear();
+    for (StagingBuffer& buffer : staging_) buffer.host_copies.clear();
     throw;
   }
 }
@@ -126,7 +126,7 @@ void Stream::wait_for(Handle handle, CUresult (*query)(Handle), CUresult (*synch
 void Stream::wait() {
   const ActivityScope activity(Activity::kWaiting);
   wait_for(handle(), driver().cuStreamQuery, driver().cuStreamSynchronize, "finish its work");
-  for (Chunk& chunk : chunks_) chunk.empty();
+  for (StagingBuffer& buffer : staging_) buffer.flush();
   current_ = 0;
 }
 
@@ -145,40 +145,40 @@ Owned<CUevent> Stream::abandon_running() {
 }
 
 void Stream::forget_copies() {
-  for (Chunk& chunk : chunks_) {
-    chunk.deliveries.clear();
-    chunk.used = 0;
+  for (StagingBuffer& buffer : staging_) {
+    buffer.host_copies.clear();
+    buffer.used = 0;
   }
   current_ = 0;
 }
 
-void Stream::Chunk::empty() {
-  for (const Delivery& delivery : deliveries) {
+void Stream::StagingBuffer::flush() {
+  for (const HostCopy& pending : host_copies) {
     const ActivityScope activity(Activity::kDownloading);
-    fast_copy(delivery.from, delivery.to, delivery.bytes);
+    fast_copy(pending.from, pending.to, pending.bytes);
   }
-  deliveries.clear();
+  host_copies.clear();
   used = 0;
 }
 
 std::byte* Stream::stage(std::size_t& bytes) {
   const Driver& api = driver();
-  if (chunks_[current_].used == kChunkBytes) {
-    check(api.cuEventRecord(chunks_[current_].drained.get(), handle()), "mark a copy");
-    current_ = (current_ + 1) % chunks_.size();
-    if (Chunk& oldest = chunks_[current_]; oldest.used != 0) {
-      wait_for(oldest.drained.get(), api.cuEventQuery, api.cuEventSynchronize, "finish a copy");
-      oldest.empty();
+  if (staging_[current_].used == kStagingBytes) {
+    check(api.cuEventRecord(staging_[current_].copied.get(), handle()), "mark a copy");
+    current_ = (current_ + 1) % staging_.size();
+    if (StagingBuffer& oldest = staging_[current_]; oldest.used != 0) {
+      wait_for(oldest.copied.get(), api.cuEventQuery, api.cuEventSynchronize, "finish a copy");
+      oldest.flush();
     }
   }
-  Chunk& chunk = chunks_[current_];
-  if (!chunk.memory) {
-    chunk.drained = create_event(gpu_);
-    chunk.memory = pinned_memory(gpu_, kChunkBytes);
+  StagingBuffer& buffer = staging_[current_];
+  if (!buffer.memory) {
+    buffer.copied = create_event(gpu_);
+    buffer.memory = pinned_memory(gpu_, kStagingBytes);
   }
-  std::byte* room = chunk.memory.get() + chunk.used;
-  bytes = std::min(bytes, kChunkBytes - chunk.used);
-  chunk.used += ArenaLayout::padded(bytes);
+  std::byte* room = buffer.memory.get() + buffer.used;
+  bytes = std::min(bytes, kStagingBytes - buffer.used);
+  buffer.used += ArenaLayout::padded(bytes);
   return room;
 }
 

@@ -9,13 +9,13 @@
 
 namespace steppe::cuda {
 
-/// A CUDA stream and its copies. Pageable host memory passes through a ring of pinned chunks, so that the host fills or
-/// empties one while the GPU moves another. One thread uses it at a time, with the GPU's context current.
+/// A CUDA stream and its copies. Pageable host memory passes through a ring of pinned staging buffers, so that the host
+/// fills or empties one while the GPU moves another. One thread uses it at a time, with the GPU's context current.
 ///
 /// It is a blocking stream: its work follows what the caller has queued on the default stream, where PyTorch works.
 class Stream {
  public:
-  /// Below this, copying through a chunk costs less than finding or getting pinned memory.
+  /// Below this, copying through a staging buffer costs less than finding or getting pinned memory.
   static constexpr std::size_t kSmallCopyBytes = 64 << 10;
 
   explicit Stream(const Gpu& gpu);
@@ -26,9 +26,9 @@ class Stream {
     return handle_.get();
   }
 
-  CUresult launch(Call& call);
-  /// Until `end_launches` or `abandon`, if that thread is free. The driver's refusals then come later, to `complain`.
-  void use_launch_thread(LaunchThread::Complain complain);
+  CUresult launch(KernelCall& call);
+  /// Until `end_launches` or `abandon`, if that thread is free. Launch errors then go to `on_error`, later.
+  void use_launch_thread(LaunchThread::ErrorHandler on_error);
   void end_launches();
 
   // Both ends of a copy must stay valid until `wait` or `abandon`.
@@ -51,18 +51,19 @@ class Stream {
 
  private:
   /// The host's half of a download.
-  struct Delivery {
+  struct HostCopy {
     const std::byte* from;
     std::byte* to;
     std::size_t bytes;
   };
-  struct Chunk {
+  struct StagingBuffer {
     Memory memory;
-    Owned<CUevent> drained;
+    Owned<CUevent> copied;
     std::size_t used = 0;
-    std::vector<Delivery> deliveries;
+    std::vector<HostCopy> host_copies;
 
-    void empty();
+    /// Makes the host copies, after which the buffer can be reused.
+    void flush();
   };
 
   /// Pinned room for up to `bytes`, which is cut to what was found.
@@ -74,7 +75,7 @@ class Stream {
   const Gpu& gpu_;
   Owned<CUstream> handle_;
   LaunchThread::Lease launch_thread_;
-  std::array<Chunk, 3> chunks_;
+  std::array<StagingBuffer, 3> staging_;
   std::size_t current_ = 0;
 };
 

@@ -8,7 +8,7 @@
 
 namespace steppe::cuda {
 
-/// The process's pools for one GPU; see `shared_on`. Callers make its context current.
+/// The process's pools for one GPU; see `per_gpu`. Callers make its context current.
 struct TensorPools {
   explicit TensorPools(const Gpu& gpu);
 

@@ -10,8 +10,8 @@
 namespace steppe::cuda {
 namespace {
 
-struct CopyLane {
-  explicit CopyLane(const Gpu& gpu) : stream(gpu) {}
+struct CopyStream {
+  explicit CopyStream(const Gpu& gpu) : stream(gpu) {}
 
   std::mutex mutex;
   Stream stream;
@@ -22,7 +22,7 @@ struct CopyLane {
 Tensor allocate(DType dtype, std::vector<std::int64_t> shape, int device) {
   const Gpu& gpu = open_gpu(device);
   const UsingGpu scope(gpu);
-  return shared_on<TensorPools>(gpu).device_tensor(dtype, std::move(shape));
+  return per_gpu<TensorPools>(gpu).device_tensor(dtype, std::move(shape));
 }
 
 void copy(const Tensor& from, const Tensor& to) {
@@ -34,19 +34,19 @@ void copy(const Tensor& from, const Tensor& to) {
   // On the source's GPU, so that the copy follows the caller's work on that GPU's default stream.
   const Gpu& gpu = open_gpu((from.device().is_cuda() ? from : to).device().index);
   const UsingGpu scope(gpu);
-  CopyLane& lane = shared_on<CopyLane>(gpu);
-  const std::lock_guard lock(lane.mutex);
+  CopyStream& shared = per_gpu<CopyStream>(gpu);
+  const std::lock_guard lock(shared.mutex);
   try {
     if (!from.device().is_cuda()) {
-      lane.stream.upload(from.data(), to.data(), from.bytes());
+      shared.stream.upload(from.data(), to.data(), from.bytes());
     } else if (!to.device().is_cuda()) {
-      lane.stream.download(from.data(), to.data(), from.bytes());
+      shared.stream.download(from.data(), to.data(), from.bytes());
     } else {
-      lane.stream.copy(from.data(), to.data(), from.bytes());
+      shared.stream.copy(from.data(), to.data(), from.bytes());
     }
-    lane.stream.wait();
+    shared.stream.wait();
   } catch (...) {
-    lane.stream.abandon();
+    shared.stream.abandon();
     throw;
   }
 }

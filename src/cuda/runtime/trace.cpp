@@ -53,7 +53,7 @@ std::uint64_t* Trace::slot_at(std::size_t slot) const {
   return reinterpret_cast<std::uint64_t*>(on_device_.start() + slot * sizeof(Stamps));
 }
 
-std::size_t Trace::slot_of(const Call& call) const { return (call.control.stamps - slot_at(0)) / 2; }
+std::size_t Trace::slot_of(const KernelCall& call) const { return (call.control.stamps - slot_at(0)) / 2; }
 
 void Trace::clear() {
   stream_.upload(blank_.data(), slot_at(0), blank_.size() * sizeof(Stamps));
@@ -75,8 +75,8 @@ std::uint64_t* Trace::stamps_for(const step::Launch& step, const Frame& frame) {
   return slot_at(slot);
 }
 
-void Trace::note_replay(const std::vector<Call>& calls, int symbols) {
-  for (const Call& call : calls) {
+void Trace::note_replay(const std::vector<KernelCall>& calls, int symbols) {
+  for (const KernelCall& call : calls) {
     entries_.push_back({slot_of(call), call.kernel, static_cast<int>(call.control.phase), symbols});
   }
 }
@@ -150,10 +150,10 @@ void Trace::keep(const std::vector<std::int64_t>& key, std::string text) {
   kept_ = std::move(text);
 }
 
-std::string Trace::table(const std::vector<Call>& calls, Frame& frame) {
+std::string Trace::table(const std::vector<KernelCall>& calls, Frame& frame) {
   fetch();
   std::uint64_t origin = kNever;
-  for (const Call& call : calls) origin = std::min(origin, stamps_[slot_of(call)].start);
+  for (const KernelCall& call : calls) origin = std::min(origin, stamps_[slot_of(call)].start);
 
   std::string text =
       "index\tkind\tdetail\tvariant\tgrid\tblock\tcluster\tshared\tshape\tstart\tend\ttook\tadded\tnode\tnote\n";

@@ -24,14 +24,14 @@ class Trace {
   /// with.
   std::uint64_t* stamps_for(const step::Launch& step, const Frame& frame);
   /// The run replayed these. `symbols` is as in `RunLog::Launch`.
-  void note_replay(const std::vector<Call>& calls, int symbols);
+  void note_replay(const std::vector<KernelCall>& calls, int symbols);
 
   // After a run, one of these:
 
   /// Gives the log the launches that ran, by the host's clock. The phases of a kernel become one launch.
   void fill(RunLog& log);
   /// A line for each of `calls`, under a line of headings, with tabs between the columns.
-  std::string table(const std::vector<Call>& calls, Frame& frame);
+  std::string table(const std::vector<KernelCall>& calls, Frame& frame);
 
   /// Of each series of runs with one `key`, the file gets the last one's `text`.
   void keep(const std::vector<std::int64_t>& key, std::string text);
@@ -49,7 +49,7 @@ class Trace {
   };
 
   std::uint64_t* slot_at(std::size_t slot) const;
-  std::size_t slot_of(const Call& call) const;
+  std::size_t slot_of(const KernelCall& call) const;
   void grow_to(std::size_t slots);
   void clear();
   void fetch();

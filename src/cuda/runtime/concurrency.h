@@ -7,28 +7,28 @@
 namespace steppe::cuda {
 
 /// Tells one execution context whether its runs share their GPU with others of this process, of any session.
-class Sharing {
+class ConcurrencyTracker {
  public:
-  explicit Sharing(const Gpu& gpu) : running_(shared_on<Count>(gpu).running) {}
+  explicit ConcurrencyTracker(const Gpu& gpu) : running_(per_gpu<Count>(gpu).running) {}
 
   /// A run of that context, which the others see while this lives.
-  class Run {
+  class ActiveRun {
    public:
-    explicit Run(Sharing& sharing) : sharing_(sharing) {
-      if (sharing.running_++ > 0) {
-        sharing.runs_alone_ = 0;
-      } else if (sharing.runs_alone_ < kRunsUntilAlone) {
-        ++sharing.runs_alone_;
+    explicit ActiveRun(ConcurrencyTracker& tracker) : tracker_(tracker) {
+      if (tracker.running_++ > 0) {
+        tracker.runs_alone_ = 0;
+      } else if (tracker.runs_alone_ < kRunsUntilAlone) {
+        ++tracker.runs_alone_;
       }
     }
-    Run(const Run&) = delete;
-    Run& operator=(const Run&) = delete;
-    ~Run() { --sharing_.running_; }
+    ActiveRun(const ActiveRun&) = delete;
+    ActiveRun& operator=(const ActiveRun&) = delete;
+    ~ActiveRun() { --tracker_.running_; }
 
-    bool is_shared() const { return sharing_.runs_alone_ < kRunsUntilAlone; }
+    bool is_shared() const { return tracker_.runs_alone_ < kRunsUntilAlone; }
 
    private:
-    Sharing& sharing_;
+    ConcurrencyTracker& tracker_;
   };
 
  private:

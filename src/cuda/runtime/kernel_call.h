@@ -8,14 +8,14 @@
 namespace steppe::cuda {
 
 /// One launch of one of a plan's kernels, as a stream or a graph takes it.
-struct Call {
+struct KernelCall {
   int kernel = 0;
   CUfunction function = nullptr;
-  /// It may start before the kernel ahead of it has ended: programmatic dependent launch.
-  bool chained = false;
+  /// It may start before the previous kernel has ended.
+  bool programmatic_dependent_launch = false;
   /// See `Launch::shares_gpu`.
   bool shares_gpu = false;
-  /// In a recording, a kernel that chooses is followed by the calls of its two branches, of which there are this many.
+  /// Set for the kernel that sets a conditional node's handle: the number of calls in each branch. They follow it.
   std::optional<std::array<std::size_t, 2>> branches;
   Control control;
   Launch launch;
@@ -29,7 +29,7 @@ inline CUlaunchAttributeValue cluster_attribute(const Launch& launch) {
   return value;
 }
 
-/// Gives it to the driver. The stream's context must be current.
-CUresult submit(Call& call, CUstream stream) noexcept;
+/// Calls cuLaunchKernelEx. The stream's context must be current.
+CUresult submit(KernelCall& call, CUstream stream) noexcept;
 
 }  // namespace steppe::cuda

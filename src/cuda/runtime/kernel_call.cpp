@@ -1,14 +1,14 @@
-#include "cuda/runtime/call.h"
+#include "cuda/runtime/kernel_call.h"
 
 #include <array>
 
 namespace steppe::cuda {
 
-CUresult submit(Call& call, CUstream stream) noexcept {
+CUresult submit(KernelCall& call, CUstream stream) noexcept {
   Launch& launch = call.launch;
   std::array<CUlaunchAttribute, 2> attributes{};
   unsigned count = 0;
-  if (call.chained) {
+  if (call.programmatic_dependent_launch) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }
