@@ -15,6 +15,7 @@
 #include "cuda/codegen/routine.h"
 #include "ir/evaluator.h"
 #include "ir/range.h"
+#include "session/replanning.h"
 #include "session/specialisation.h"
 #include "steppe/model.h"
 
@@ -84,12 +85,12 @@ void print_bounds(const std::vector<std::string>& arguments) {
   const Target target = cuda::target_of_chip(arguments.at(1), parse_precision(arguments.at(2)));
   std::vector<std::vector<std::int64_t>> shapes;
   std::transform(arguments.begin() + 3, arguments.end(), std::back_inserter(shapes), shape_in);
-  onnx::Assumptions assumptions;
-  Plan plan = specialise(model.parsed(), assumptions, target);
-  while (plan.graph->is_partial) {
-    assumptions.guards.push_back(Bounds(*plan.graph, shapes).value(plan.graph->nodes.back().as<prim::Guard>()->value));
-    plan = specialise(model.parsed(), assumptions, target);
-  }
+  Plan plan = replan_until_served({}, [&](const PlanRequest& request) -> OrReplan<Plan> {
+    Plan made = specialise(model.parsed(), request.assumptions, target);
+    if (!made.graph->is_partial) return made;
+    const prim::Guard& open = *made.graph->nodes.back().as<prim::Guard>();
+    return Replan{Replan::Reason::kGuardMiss, open.ordinal, Bounds(*made.graph, shapes).value(open.value)};
+  });
   Bounds bounds(*plan.graph, shapes);
   for (const auto& routine : cuda::make_routines(plan)) {
     int open = 0;

@@ -146,6 +146,17 @@ def test_a_branch_that_is_not_taken_asks_for_no_wide_plan(device):
     assert_close(session.run(None, {"x": -x}), [f32([-3])])
 
 
+def test_a_branch_that_is_not_taken_may_need_a_count(device):
+    """Recording it for a graph would need the two counts, to check that they are equal."""
+    model = branching("""y = If(positive) <
+        then_branch = a () => (float[] p) { p = Neg(x) },
+        else_branch = b () => (float[] q) {
+            low = Less(x, zero)  lower = Less(x, one)  i = NonZero(low)  j = NonZero(lower)
+            k = Concat<axis=0>(i, j)  q = Cast<to=1>(k) }>""")
+    session = check(model, [SIGNS[0]] * 4 + [SIGNS[1]] * 2, device)
+    assert (session.stats()["plans"], session.stats()["graphs_held"]) == (1, 0)
+
+
 @pytest.mark.parametrize("name", LOOPS)
 def test_loops(name, device):
     feeds = [{"x": noise(rows, 8) * 2, "n": i64(trips)} for rows, trips in [(3, 7), (1, 1), (2, 4)]]

@@ -50,6 +50,19 @@ def test_tensors_beyond_32_bit_indices_are_planned():
     assert plan["arena_bytes"] >= 128 * 32 * 1000 * 1000 * 4
 
 
+def test_a_check_on_counts_leaves_the_arena_open():
+    model = model_from_text(
+        """g (float[N] x, float[N] z) => (int64[?,?] y) {
+            i = NonZero(x)
+            j = NonZero(z)
+            [join] y = Concat<axis = 0>(i, j)
+        }"""
+    )
+    plan = steppe.explain(model.SerializeToString(), target="sm_90", shapes={"x": [8], "z": [8]})
+    assert [readback["node"]["name"] for readback in plan["readbacks"]] == ["join"]
+    assert (plan["arena_bytes"], plan["arena_problem"]) == (None, "it depends on data")
+
+
 def test_a_readback_is_listed_with_its_node():
     model = model_from_text(
         """g (float[N] x) => (float[?] y) <float zero = {0}, float one = {1}> {

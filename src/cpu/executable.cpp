@@ -5,12 +5,14 @@
 #include <cstring>
 #include <list>
 #include <mutex>
+#include <optional>
 #include <utility>
 
 #include "base/fail.h"
 #include "base/system.h"
 #include "cpu/arena.h"
 #include "cpu/routine.h"
+#include "plan/run.h"
 #include "plan/run_log.h"
 
 namespace steppe::cpu {
@@ -111,34 +113,31 @@ class HostExecutable final : public Executable {
  public:
   HostExecutable(Plan plan, int threads) : plan_(std::move(plan)), threads_(threads) {
     for (const Kernel& kernel : plan_.kernels) routines_.push_back(make_routine(plan_, kernel));
+  }
+
+  /// Runs the setup steps, which fill the weights.
+  std::optional<Replan> set_up() {
     Frame frame(plan_);
     Workspace workspace;
-    weights_ = take_steps(plan_.setup, frame, workspace, {});
+    const std::vector<Destination> no_outputs;
+    HostMachine machine = machine_for(frame, workspace, no_outputs);
+    if (const std::optional<Replan> replan = walk(plan_, plan_.setup, frame, machine)) return replan;
+    weights_ = machine.take_tensors();
     for (std::size_t i = 0; i < plan_.buffers.size(); ++i) {
       weight_addresses_.push_back(plan_.buffers[i].home == Buffer::Home::kWeights ? frame.addresses[i] : nullptr);
     }
     for (std::size_t i = 0; i < routines_.size(); ++i) {
       if (plan_.kernels[i].is_setup) routines_[i].reset();
     }
+    return std::nullopt;
   }
 
   const Plan& plan() const override { return plan_; }
 
-  std::vector<Tensor> run(const std::vector<Tensor>& inputs, const std::vector<Destination>& outputs) override {
-    Frame frame(plan_);
-    frame.addresses = weight_addresses_;
-    bind_inputs(plan_, inputs, frame);
-    for (std::size_t i = 0; i < inputs.size(); ++i) frame.addresses[plan_.input_buffers[i]] = inputs[i].data();
-    Lease lease(*this);
-    if (RunLog* log = RunLog::current()) {
-      log->begin(plan_, [this](int kernel) {
-        return RunLog::KernelName{kind_of(plan_.kernels[kernel]), "on the CPU"};
-      });
-    }
-    RunLog::note(Activity::kLaunching);
-    std::vector<Tensor> results = take_steps(plan_.steps, frame, lease.workspace(), outputs);
-    RunLog::note(Activity::kFinishing);
-    return results;
+  OrReplan<std::vector<Tensor>> run(const std::vector<Tensor>& inputs,
+                                    const std::vector<Destination>& outputs) override {
+    HostRun host_run(*this, inputs, outputs);
+    return run_to_end(host_run);
   }
 
   void release_idle_memory() override {
@@ -181,12 +180,50 @@ class HostExecutable final : public Executable {
     std::list<Workspace> held_;
   };
 
-  std::vector<Tensor> take_steps(const std::vector<Step>& steps, Frame& frame, Workspace& workspace,
-                                 const std::vector<Destination>& outputs) {
-    HostMachine machine({plan_, frame, workspace.scratch, usable_threads(threads_)}, routines_, workspace.arena,
-                        outputs);
-    walk(plan_, steps, frame, machine);
-    return machine.take_tensors();
+  /// `inputs` and `outputs` outlive it.
+  class HostRun final : public Run {
+   public:
+    HostRun(HostExecutable& owner, const std::vector<Tensor>& inputs, const std::vector<Destination>& outputs)
+        : owner_(owner),
+          inputs_(inputs),
+          frame_(owner.plan_),
+          lease_(owner),
+          machine_(owner.machine_for(frame_, lease_.workspace(), outputs)) {}
+
+    std::optional<Replan> prepare() override {
+      const Plan& plan = owner_.plan_;
+      frame_.addresses = owner_.weight_addresses_;
+      if (const std::optional<Replan> replan = bind_inputs(plan, inputs_, frame_)) return replan;
+      for (std::size_t i = 0; i < inputs_.size(); ++i) frame_.addresses[plan.input_buffers[i]] = inputs_[i].data();
+      if (RunLog* log = RunLog::current()) {
+        log->begin(plan, [&plan](int kernel) {
+          return RunLog::KernelName{kind_of(plan.kernels[kernel]), "on the CPU"};
+        });
+      }
+      return std::nullopt;
+    }
+
+    std::optional<Replan> enqueue() override {
+      RunLog::note(Activity::kLaunching);
+      return walk(owner_.plan_, owner_.plan_.steps, frame_, machine_);
+    }
+
+    std::vector<Tensor> finish() override {
+      std::vector<Tensor> results = machine_.take_tensors();
+      RunLog::note(Activity::kFinishing);
+      return results;
+    }
+
+   private:
+    HostExecutable& owner_;
+    const std::vector<Tensor>& inputs_;
+    Frame frame_;
+    Lease lease_;
+    HostMachine machine_;
+  };
+
+  HostMachine machine_for(Frame& frame, Workspace& workspace, const std::vector<Destination>& outputs) const {
+    return {{plan_, frame, workspace.scratch, usable_threads(threads_)}, routines_, workspace.arena, outputs};
   }
 
   Plan plan_;
@@ -214,8 +251,10 @@ const char* kind_of(const Kernel& kernel) {
   return "recurrence";
 }
 
-std::unique_ptr<Executable> make_executable(Plan plan, int threads) {
-  return std::make_unique<HostExecutable>(std::move(plan), threads);
+OrReplan<std::unique_ptr<Executable>> make_executable(Plan plan, int threads) {
+  auto executable = std::make_unique<HostExecutable>(std::move(plan), threads);
+  if (const std::optional<Replan> replan = executable->set_up()) return *replan;
+  return executable;
 }
 
 }  // namespace steppe::cpu

@@ -7,7 +7,7 @@
 namespace steppe::cpu {
 
 /// Runs the plan's setup steps. `threads` is at least 1.
-std::unique_ptr<Executable> make_executable(Plan plan, int threads);
+OrReplan<std::unique_ptr<Executable>> make_executable(Plan plan, int threads);
 
 /// "conv", "row" and so on, as a GPU's kernels are called.
 const char* kind_of(const Kernel& kernel);

@@ -41,8 +41,8 @@ Tensor allocate(DType dtype, std::vector<std::int64_t> shape, int device);
 void copy(const Tensor& from, const Tensor& to);
 
 /// Compiles the plan's kernels, loads them on `device` and runs the setup steps. Of `options` it uses the cache folder.
-std::unique_ptr<Executable> make_executable(Plan plan, int device, const SessionOptions& options,
-                                            std::shared_ptr<Budget> budget);
+OrReplan<std::unique_ptr<Executable>> make_executable(Plan plan, int device, const SessionOptions& options,
+                                                      std::shared_ptr<Budget> budget);
 
 struct KernelListing {
   struct Entry {

@@ -17,9 +17,9 @@ constexpr std::int64_t kMaxForeseenBytes = std::int64_t{1} << 30;
 
 }  // namespace
 
-void require_indexable(const Plan& plan, std::int64_t bytes, DType dtype) {
-  if (plan.target.wide_indices || bytes <= kMaxNarrowElements) return;
-  if (bytes / static_cast<std::int64_t>(size_of(dtype)) > kMaxNarrowElements) throw NeedsWideIndices{};
+bool is_indexable(const Plan& plan, std::int64_t bytes, DType dtype) {
+  return plan.target.wide_indices || bytes <= kMaxNarrowElements ||
+         bytes / static_cast<std::int64_t>(size_of(dtype)) <= kMaxNarrowElements;
 }
 
 std::int64_t BufferKeeper::bytes_needed(const Buffer& buffer) {
@@ -31,15 +31,16 @@ std::int64_t BufferKeeper::bytes_needed(const Buffer& buffer) {
     fail(ErrorKind::kOutOfMemory, "the run needs a {} tensor of {} elements, which is more than any memory holds{}",
          name_of(buffer.dtype), buffer.size, describe_inputs(plan_, frame_));
   }
-  require_indexable(plan_, bytes, buffer.dtype);
   return bytes;
 }
 
-void BufferKeeper::allocate(int buffer) {
+bool BufferKeeper::allocate(int buffer) {
   const Buffer& wanted = plan_.buffers[buffer];
   Held& held = held_[buffer];
-  if (held.has_memory || wanted.home == Buffer::Home::kInput) return;
-  held = {true, bytes_needed(wanted)};
+  if (held.has_memory || wanted.home == Buffer::Home::kInput) return true;
+  const std::int64_t bytes = bytes_needed(wanted);
+  if (!is_indexable(plan_, bytes, wanted.dtype)) return false;
+  held = {true, bytes};
   if (wanted.home != Buffer::Home::kArena) {
     frame_.addresses[buffer] = machine_.allocate(buffer, held.bytes);
   } else if (wanted.extends >= 0) {
@@ -47,6 +48,7 @@ void BufferKeeper::allocate(int buffer) {
   } else {
     take(buffer, held.bytes);
   }
+  return true;
 }
 
 void BufferKeeper::take(int buffer, std::int64_t bytes) {

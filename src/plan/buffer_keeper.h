@@ -13,8 +13,8 @@ class BufferKeeper {
   BufferKeeper(const Plan& plan, Frame& frame, Machine& machine)
       : plan_(plan), frame_(frame), machine_(machine), held_(plan.buffers.size()) {}
 
-  /// Does nothing if the buffer has memory.
-  void allocate(int buffer);
+  /// Does nothing if the buffer has memory. Returns false if the buffer is too large for the plan's indices.
+  [[nodiscard]] bool allocate(int buffer);
   /// Launches that run beside the last one may still use the memory, so it is free only after `collect`.
   void release(int buffer);
   void collect();
@@ -43,7 +43,7 @@ class BufferKeeper {
   std::vector<ArenaLayout::Block> released_;
 };
 
-/// Throws `NeedsWideIndices` if the plan cannot index that much.
-void require_indexable(const Plan& plan, std::int64_t bytes, DType dtype);
+/// Whether the plan's indices reach every element of a tensor of this size.
+bool is_indexable(const Plan& plan, std::int64_t bytes, DType dtype);
 
 }  // namespace steppe

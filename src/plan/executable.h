@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "plan/plan.h"
+#include "plan/replan.h"
 #include "steppe/session.h"
 
 namespace steppe {
@@ -26,10 +27,13 @@ class Executable {
   virtual ~Executable() = default;
 
   virtual const Plan& plan() const = 0;
-  /// Safe to call from several threads at once. `inputs` follow the graph's, and have been checked against its types
+  /// Makes a `Run` and takes it to its end. Safe to call from several threads at once.
+  ///
+  /// `inputs` follow the graph's, and have been checked against its types
   /// and constant extents; they and the destinations are in host memory or on the executable's own device, and do not
-  /// overlap. Returns a tensor for each output of the graph; one that is not wanted may be left empty.
-  virtual std::vector<Tensor> run(const std::vector<Tensor>& inputs, const std::vector<Destination>& outputs) = 0;
+  /// overlap.
+  virtual OrReplan<std::vector<Tensor>> run(const std::vector<Tensor>& inputs,
+                                            const std::vector<Destination>& outputs) = 0;
   /// Gives back the memory that it keeps between runs.
   virtual void release_idle_memory() = 0;
   /// Adds its own counts to `stats`.

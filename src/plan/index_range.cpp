@@ -24,11 +24,11 @@ std::vector<Expr> doubtful_index_ranges(const Plan& plan, const Kernel& kernel) 
   return ranges;
 }
 
-void require_narrow(const std::vector<Slot>& ranges, ShapeValues& values) {
-  for (const Slot range : ranges) {
-    // Only a bound that is too long is worth a wait for the counts under it.
-    if (values.most(range) > kMaxNarrowElements && values[range] > kMaxNarrowElements) throw NeedsWideIndices{};
-  }
+bool fit_narrow_indices(const std::vector<Slot>& ranges, ShapeValues& values) {
+  // Only a bound that is too long is worth a wait for the counts under it.
+  return std::ranges::all_of(ranges, [&](Slot range) {
+    return values.most(range) <= kMaxNarrowElements || values[range] <= kMaxNarrowElements;
+  });
 }
 
 }  // namespace steppe

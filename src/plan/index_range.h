@@ -15,7 +15,7 @@ constexpr std::int64_t kMaxNarrowElements = (std::int64_t{1} << 31) - (1 << 24);
 /// stored may be of any size, so long as no one index spans it, as one does in a reshape or a reduction.
 std::vector<Expr> doubtful_index_ranges(const Plan& plan, const Kernel& kernel);
 
-/// Throws `NeedsWideIndices` if one of them is too long in this run.
-void require_narrow(const std::vector<Slot>& ranges, ShapeValues& values);
+/// Whether 32-bit indices span each of them in this run.
+bool fit_narrow_indices(const std::vector<Slot>& ranges, ShapeValues& values);
 
 }  // namespace steppe

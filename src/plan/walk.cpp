@@ -23,7 +23,18 @@ class Walker {
   Walker(const Plan& plan, const std::vector<Step>& steps, Frame& frame, Machine& machine)
       : plan_(plan), steps_(steps), frame_(frame), machine_(machine), buffers_(plan, frame, machine) {}
 
-  void run() {
+  /// From now on, a step that needs what a kernel computes ends the walk.
+  void go_without_data() {
+    is_dry_ = true;
+    // The step in hand finishes with counts of 0, which any run may find, and its outcome is dropped.
+    frame_.values.fetch_counts_with([this, zeros = std::vector<std::int64_t>(plan_.graph->symbol_count)] {
+      needs_data_ = true;
+      return zeros.data();
+    });
+  }
+  bool needs_data() const { return needs_data_; }
+
+  std::optional<Replan> run() {
     frame_.values.forget_counts();
     // What a scope that does not run would have read back must not depend on the run before.
     for (const Step& step : steps_) {
@@ -36,16 +47,24 @@ class Walker {
       InterruptCheck::poll();
       const Step& step = steps_[at];
       if (waits_for_earlier_steps(step)) buffers_.collect();
-      for (const int buffer : step.allocates) buffers_.allocate(buffer);
+      for (const int buffer : step.allocates) {
+        if (!buffers_.allocate(buffer)) replan_ = Replan{Replan::Reason::kWideIndices};
+        if (has_stopped()) return outcome();
+      }
       std::visit([this](const auto& action) { act(action); }, step.action);
+      if (has_stopped()) return outcome();
       // Steps that are skipped still end their buffers' lives, and a loop's last one does so only on the way out.
       for (std::size_t passed = at; passed < next_; ++passed) {
         for (const int buffer : steps_[passed].releases) buffers_.release(buffer);
       }
     }
+    return std::nullopt;
   }
 
  private:
+  bool has_stopped() const { return needs_data_ || replan_.has_value(); }
+  std::optional<Replan> outcome() const { return needs_data_ ? std::nullopt : replan_; }
+
   static bool waits_for_earlier_steps(const Step& step) {
     if (const auto* launch = std::get_if<step::Launch>(&step.action)) return !launch->independent;
     return std::holds_alternative<step::Upload>(step.action) || std::holds_alternative<step::Readback>(step.action);
@@ -57,6 +76,8 @@ class Walker {
     // The CPU's kernel gives its count at once. A GPU's is on its way after the last phase.
     if (count >= 0 && !plan_.target.is_gpu()) frame_.values.await_count(count);
     const NamedRange range(plan_, kernel);
+    if (!machine_.can_index(launch.kernel)) replan_ = Replan{Replan::Reason::kWideIndices};
+    if (has_stopped()) return;
     machine_.launch(launch);
     if (count >= 0 && plan_.target.is_gpu() && launch.phase + 1 == phases_of(kernel.head))
       frame_.values.await_count(count);
@@ -65,6 +86,10 @@ class Walker {
   void act(const step::Upload& upload) { machine_.upload(upload.tensor, frame_.addresses[upload.buffer]); }
 
   void act(const step::Readback& readback) {
+    if (is_dry_) {
+      needs_data_ = true;
+      return;
+    }
     const DType dtype = plan_.buffers[readback.buffer].dtype;
     const std::vector<std::byte>& elements = buffers_.mirror(readback.buffer);
     for (std::size_t i = 0; i < readback.symbols.size(); ++i) {
@@ -102,12 +127,16 @@ class Walker {
   }
 
   void act(const step::Check& check) {
-    if (frame_.values.range(check.condition).low > 0 || frame_.values[check.condition] != 0) return;
+    if (frame_.values.range(check.condition).low > 0 || frame_.values[check.condition] != 0 || needs_data_) return;
     const prim::Check& failed = *check.node->as<prim::Check>();
-    if (failed.is_assumption) throw IrregularShapes(failed.message);
+    if (failed.is_assumption) {
+      replan_ = Replan{Replan::Reason::kIrregularShapes};
+      return;
+    }
     std::vector<std::string> arguments;
     arguments.reserve(check.arguments.size());
     for (const Slot argument : check.arguments) arguments.push_back(std::to_string(frame_.values[argument]));
+    if (needs_data_) return;
     fail(failed.condition.has(Origin::kData) || failed.condition.has(Origin::kCount) ? ErrorKind::kRunFailed
                                                                                      : ErrorKind::kInvalidArgument,
          "{}{}{}", blame(plan_, check.node->sources.empty() ? -1 : check.node->sources.front()),
@@ -117,7 +146,7 @@ class Walker {
   void act(const step::Guard& guard) {
     const prim::Guard& pinned = *guard.node->as<prim::Guard>();
     const std::int64_t value = frame_.values[guard.value];
-    if (pinned.expected != value) throw GuardMiss{pinned.ordinal, value};
+    if (pinned.expected != value) replan_ = Replan{Replan::Reason::kGuardMiss, pinned.ordinal, value};
   }
 
   const Plan& plan_;
@@ -128,6 +157,9 @@ class Walker {
   std::size_t next_ = 0;
   /// For each open If.
   std::vector<bool> takes_both_;
+  std::optional<Replan> replan_;
+  bool is_dry_ = false;
+  bool needs_data_ = false;
 };
 
 }  // namespace
@@ -141,8 +173,11 @@ std::int64_t value_of(const InputSymbol& symbol, const std::vector<Tensor>& inpu
   return read_element(input.data(), input.dtype(), symbol.position);
 }
 
-void bind_inputs(const Plan& plan, const std::vector<Tensor>& inputs, Frame& frame) {
-  for (const Tensor& input : inputs) require_indexable(plan, static_cast<std::int64_t>(input.bytes()), input.dtype());
+std::optional<Replan> bind_inputs(const Plan& plan, const std::vector<Tensor>& inputs, Frame& frame) {
+  for (const Tensor& input : inputs) {
+    if (!is_indexable(plan, static_cast<std::int64_t>(input.bytes()), input.dtype()))
+      return Replan{Replan::Reason::kWideIndices};
+  }
   for (const InputSymbol& symbol : plan.graph->input_symbols) {
     const std::int64_t value = value_of(symbol, inputs);
     if (!symbol.is_element && value > Builder::kMaxExtent) {
@@ -151,10 +186,19 @@ void bind_inputs(const Plan& plan, const std::vector<Tensor>& inputs, Frame& fra
     }
     frame.values.set_symbol(symbol.symbol, value);
   }
+  return std::nullopt;
 }
 
-void walk(const Plan& plan, const std::vector<Step>& steps, Frame& frame, Machine& machine) {
-  Walker(plan, steps, frame, machine).run();
+std::optional<Replan> walk(const Plan& plan, const std::vector<Step>& steps, Frame& frame, Machine& machine) {
+  return Walker(plan, steps, frame, machine).run();
+}
+
+DryWalk dry_walk(const Plan& plan, Frame& frame, Machine& machine) {
+  Walker walker(plan, plan.steps, frame, machine);
+  walker.go_without_data();
+  const std::optional<Replan> replan = walker.run();
+  frame.values.fetch_counts_with(nullptr);
+  return {walker.needs_data(), replan};
 }
 
 std::string describe_inputs(const Plan& plan, Frame& frame) {

@@ -2,26 +2,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "plan/plan.h"
 #include "plan/program.h"
+#include "plan/replan.h"
 
 namespace steppe {
-
-/// Thrown when a guard sees a value that the plan was not built for. The session then builds or finds another plan.
-struct GuardMiss {
-  int ordinal = 0;
-  std::int64_t value = 0;
-};
-
-/// Thrown when a tensor is too large for the plan's 32-bit indices.
-struct NeedsWideIndices {};
-
-/// Thrown when a check marked `is_assumption` fails. The session then turns to a plan for irregular shapes.
-struct IrregularShapes : Error {
-  explicit IrregularShapes(const std::string& message) : Error(ErrorKind::kInvalidArgument, message) {}
-};
 
 /// A tensor whose bound is larger is not given that much: the host waits for its counts instead.
 constexpr std::int64_t kMaxBoundedBytes = std::int64_t{1} << 29;
@@ -35,6 +23,8 @@ class Machine {
   virtual void* arena(std::size_t offset, std::size_t end) = 0;
   /// Memory for a buffer whose home is kOutput or kWeights.
   virtual void* allocate(int buffer, std::size_t bytes) = 0;
+  /// Whether the plan's indices are wide enough for the kernel in this run. See `doubtful_index_ranges`.
+  virtual bool can_index(int /*kernel*/) { return true; }
   virtual void launch(const step::Launch& launch) = 0;
   virtual void upload(const Tensor& tensor, void* to) = 0;
   /// Waits for the launches so far, raises their failure if there is one, and copies to the host.
@@ -61,10 +51,22 @@ std::int64_t value_of(const InputSymbol& symbol, const std::vector<Tensor>& inpu
 
 /// Sets the symbols that the inputs give. Those whose elements the plan needs (`InputSymbol::is_element`) must be
 /// in host memory. Addresses are left to the back end.
-void bind_inputs(const Plan& plan, const std::vector<Tensor>& inputs, Frame& frame);
+[[nodiscard]] std::optional<Replan> bind_inputs(const Plan& plan, const std::vector<Tensor>& inputs, Frame& frame);
 
 /// Takes `steps` in order: places buffers in the arena, makes the checks, and hands the rest to `machine`.
-void walk(const Plan& plan, const std::vector<Step>& steps, Frame& frame, Machine& machine);
+/// It stops at the first step that needs another plan.
+[[nodiscard]] std::optional<Replan> walk(const Plan& plan, const std::vector<Step>& steps, Frame& frame,
+                                         Machine& machine);
+
+/// Why a dry walk stopped early, if it did. At most one of the two is set.
+struct DryWalk {
+  bool needs_data = false;
+  std::optional<Replan> replan;
+};
+
+/// Takes the steps of a run for a machine that runs no kernels, up to the first step that needs a readback or the value
+/// of a count. Afterwards `frame` can fetch no counts.
+DryWalk dry_walk(const Plan& plan, Frame& frame, Machine& machine);
 
 /// A last line for a message.
 std::string describe_inputs(const Plan& plan, Frame& frame);

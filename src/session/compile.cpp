@@ -11,6 +11,7 @@
 #include "session/dry_run.h"
 #include "session/interface.h"
 #include "session/random_keys.h"
+#include "session/replanning.h"
 #include "session/specialisation.h"
 
 namespace steppe {
@@ -41,47 +42,34 @@ std::vector<Target> targets_of(const CompileOptions& options) {
   return targets;
 }
 
+using Visited = OrReplan<std::monostate>;
+
+template <class Result>
+Visited only_replan(const OrReplan<Result>& outcome) {
+  if (const auto* replan = std::get_if<Replan>(&outcome)) return *replan;
+  return std::monostate();
+}
+
 /// Visits the plans that a session's `PlanCache` would make, and gathers their kernels.
 class PlanTour {
  public:
   PlanTour(const onnx::Model& model, std::vector<Target> targets) : model_(model), targets_(std::move(targets)) {}
 
-  void load() {
-    onnx::Assumptions assumptions;
-    while (visit(assumptions, false).graph->is_partial) {
-      try {
-        on_cpu(assumptions);
-        return;  // The next guard waits for a call.
-      } catch (const GuardMiss& miss) {
-        learn(miss, assumptions);
-      }
-    }
-  }
+  /// The plan that a session makes at load. Any guard in it waits for a call.
+  void load() { visit({}); }
 
   void call(Feed feed, const std::vector<Destination>& outputs) {
     if (onnx::needs_random_key(model_)) feed.tensors.push_back(RandomKeys().next());
-    for (bool wide_indices = false;;) {
-      Plan plan = visit(feed.assumptions, wide_indices);
-      if (!Ties(*plan.graph).hold_for(feed.tensors)) {
-        feed.assumptions.tie_named_dimensions = false;
-        continue;
-      }
-      try {
-        dry_run(plan, feed.tensors);
-        // Guards come from the importer, so the CPU meets the same ones as a GPU would.
-        if (plan.graph->is_partial) on_cpu(feed.assumptions)->run(feed.tensors, outputs);
-        return;
-      } catch (const GuardMiss& miss) {
-        learn(miss, feed.assumptions);
-      } catch (const IrregularShapes&) {
-        feed.assumptions.regular_shapes = false;
-        feed.assumptions.guards.clear();
-      } catch (const NeedsWideIndices&) {
-        expect(!wide_indices, "64-bit indices serve any tensor");
-        wide_indices = true;
-        feed.assumptions.guards.clear();
-      }
-    }
+    replan_until_served({feed.assumptions}, [&](const PlanRequest& request) -> Visited {
+      Plan plan = visit(request);
+      if (!Ties(*plan.graph).hold_for(feed.tensors)) return Replan{Replan::Reason::kUnequalExtents};
+      const Visited dry = only_replan(dry_run(plan, feed.tensors));
+      if (std::holds_alternative<Replan>(dry) || !plan.graph->is_partial) return dry;
+      // Guards come from the importer, so the CPU meets the same ones as a GPU would.
+      const auto loaded = cpu::make_executable(specialise(model_, request.assumptions, {}), core_count());
+      if (const auto* replan = std::get_if<Replan>(&loaded)) return *replan;
+      return only_replan(std::get<0>(loaded)->run(feed.tensors, outputs));
+    });
   }
 
   CompileSummary compile_into(const std::filesystem::path& folder) const {
@@ -92,12 +80,10 @@ class PlanTour {
 
  private:
   /// Returns the plan for one of the targets.
-  Plan visit(const onnx::Assumptions& assumptions, bool wide_indices) {
+  Plan visit(const PlanRequest& request) {
     std::optional<Plan> plan;
-    for (Target target : targets_) {
-      target.wide_indices = target.wide_indices || wide_indices;
-      kernels_.add(plan.emplace(specialise(model_, assumptions, target)));
-    }
+    for (const Target& target : targets_)
+      kernels_.add(plan.emplace(specialise(model_, request.assumptions, request.applied_to(target))));
     note_guards(*plan);
     return std::move(*plan);
   }
@@ -114,11 +100,6 @@ class PlanTour {
       const auto is_same = [&](const ExplainedReadback& known) { return known.node.name == found.node.name; };
       if (std::ranges::none_of(guards_, is_same)) guards_.push_back(std::move(found));
     }
-  }
-
-  /// Its setup steps settle the guards on constants.
-  std::unique_ptr<Executable> on_cpu(const onnx::Assumptions& assumptions) const {
-    return cpu::make_executable(specialise(model_, assumptions, {}), core_count());
   }
 
   const onnx::Model& model_;

@@ -8,8 +8,6 @@
 namespace steppe {
 namespace {
 
-struct DependsOnData {};
-
 /// Takes a plan's steps only to see how far the arena reaches.
 class DryMachine final : public Machine {
  public:
@@ -22,14 +20,14 @@ class DryMachine final : public Machine {
     return nullptr;
   }
   void* allocate(int /*buffer*/, std::size_t /*bytes*/) override { return nullptr; }
-  void launch(const step::Launch& launch) override {
-    for (const Slot range : index_ranges_[launch.kernel]) {
-      if (values_.is_settled(range)) require_narrow({range}, values_);
-    }
+  bool can_index(int kernel) override {
+    return std::ranges::all_of(index_ranges_[kernel], [&](Slot range) {
+      return !values_.is_settled(range) || fit_narrow_indices({range}, values_);
+    });
   }
+  void launch(const step::Launch& /*launch*/) override {}
   void upload(const Tensor& /*tensor*/, void* /*to*/) override {}
-  void read_back(const void* /*from*/, void* /*to*/, std::size_t /*bytes*/) override { throw DependsOnData{}; }
-
+  void read_back(const void* /*from*/, void* /*to*/, std::size_t /*bytes*/) override {}
   void copy(const void* /*from*/, void* /*to*/, std::size_t /*bytes*/) override {}
   bool takes_both_branches(const step::If& /*branch*/) override { return true; }
 
@@ -43,35 +41,35 @@ class DryMachine final : public Machine {
 
 bool reads_back(const Step& step) { return std::holds_alternative<step::Readback>(step.action); }
 
+/// Whether it is plain without a walk that shapes alone do not decide the steps.
+bool always_needs_data(const Plan& plan) {
+  const auto finds_count = [](const Kernel& kernel) { return kernel.head->defined_count() >= 0; };
+  const auto turns = [](const Step& next) { return std::holds_alternative<step::Turn>(next.action); };
+  return std::ranges::any_of(plan.graph->input_symbols, &InputSymbol::is_element) ||
+         std::ranges::any_of(plan.setup, reads_back) ||
+         (!plan.target.is_gpu() && std::ranges::any_of(plan.kernels, finds_count)) ||
+         std::ranges::any_of(plan.steps, turns);
+}
+
 }  // namespace
 
-DryRun dry_run(Plan& plan, const std::vector<Tensor>& inputs) {
+OrReplan<DryRun> dry_run(Plan& plan, const std::vector<Tensor>& inputs) {
+  const auto depends_on_data = [] { return DryRun{std::nullopt, "it depends on data"}; };
+  if (always_needs_data(plan)) return depends_on_data();
   try {
-    if (std::ranges::any_of(plan.graph->input_symbols, &InputSymbol::is_element) ||
-        std::ranges::any_of(plan.setup, reads_back) ||
-        (!plan.target.is_gpu() &&
-         std::ranges::any_of(plan.kernels, [](const Kernel& kernel) { return kernel.head->defined_count() >= 0; })) ||
-        std::ranges::any_of(plan.steps,
-                            [](const Step& next) { return std::holds_alternative<step::Turn>(next.action); })) {
-      throw DependsOnData{};
-    }
     std::vector<std::vector<Slot>> index_ranges;
     for (const Kernel& kernel : plan.kernels)
       index_ranges.push_back(plan.shapes.add_all(doubtful_index_ranges(plan, kernel)));
     Frame frame(plan);
-    bind_inputs(plan, inputs, frame);
-    frame.values.fetch_counts_with([]() -> const std::int64_t* { throw DependsOnData{}; });
+    if (const std::optional<Replan> replan = bind_inputs(plan, inputs, frame)) return *replan;
     DryMachine machine(std::move(index_ranges), frame.values);
-    walk(plan, plan.steps, frame, machine);
-    return {machine.reach(), ""};
-  } catch (const DependsOnData&) {
-    return {std::nullopt, "it depends on data"};
-  } catch (const IrregularShapes&) {
-    throw;
+    const DryWalk walked = dry_walk(plan, frame, machine);
+    if (walked.replan) return *walked.replan;
+    return walked.needs_data ? depends_on_data() : DryRun{machine.reach(), ""};
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kInternal) throw;
     const std::string_view message = error.what();
-    return {std::nullopt, std::string(message.substr(0, message.find('\n')))};
+    return DryRun{std::nullopt, std::string(message.substr(0, message.find('\n')))};
   }
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "plan/plan.h"
+#include "plan/replan.h"
 
 namespace steppe {
 
@@ -14,8 +15,8 @@ struct DryRun {
   std::string problem;  ///< Why there is no size: it depends on data, or the model cannot take the shapes.
 };
 
-/// Takes a plan's steps without its kernels, as far as the shapes of `inputs` alone decide them. Throws as a run would
-/// when those shapes need another plan. It adds to `plan.shapes`.
-DryRun dry_run(Plan& plan, const std::vector<Tensor>& inputs);
+/// Takes a plan's steps without its kernels, as far as the shapes of `inputs` alone decide them. It adds to
+/// `plan.shapes`.
+OrReplan<DryRun> dry_run(Plan& plan, const std::vector<Tensor>& inputs);
 
 }  // namespace steppe

@@ -7,8 +7,10 @@
 #include "base/fail.h"
 #include "cpu/executable.h"
 #include "cuda/backend.h"
+#include "plan/walk.h"
 #include "session/dry_run.h"
 #include "session/interface.h"
+#include "session/replanning.h"
 #include "session/specialisation.h"
 #include "steppe/device.h"
 
@@ -50,28 +52,16 @@ std::vector<NamedTensor> stand_ins(const ModelInfo& info, const Interface& inter
 }
 
 /// The plan that a run on inputs of these shapes would reach, as far as their shapes alone decide.
-Plan plan_for(const Model& model, Feed feed, Target target, Explanation& explanation) {
-  while (true) {
-    Plan plan = specialise(model.parsed(), feed.assumptions, target);
-    if (!Ties(*plan.graph).hold_for(feed.tensors)) {
-      feed.assumptions.tie_named_dimensions = false;
-      continue;
-    }
-    try {
-      const DryRun run = dry_run(plan, feed.tensors);
-      explanation.arena_bytes = run.arena_bytes;
-      explanation.arena_problem = run.problem;
-      return plan;
-    } catch (const GuardMiss& miss) {
-      learn(miss, feed.assumptions);
-    } catch (const IrregularShapes&) {
-      feed.assumptions.regular_shapes = false;
-      feed.assumptions.guards.clear();
-    } catch (const NeedsWideIndices&) {
-      expect(!target.wide_indices, "64-bit indices serve any tensor");
-      target.wide_indices = true;
-    }
-  }
+Plan plan_for(const Model& model, const Feed& feed, const Target& target, Explanation& explanation) {
+  return replan_until_served({feed.assumptions}, [&](const PlanRequest& request) -> OrReplan<Plan> {
+    Plan plan = specialise(model.parsed(), request.assumptions, request.applied_to(target));
+    if (!Ties(*plan.graph).hold_for(feed.tensors)) return Replan{Replan::Reason::kUnequalExtents};
+    const OrReplan<DryRun> run = dry_run(plan, feed.tensors);
+    if (const auto* replan = std::get_if<Replan>(&run)) return *replan;
+    explanation.arena_bytes = std::get<DryRun>(run).arena_bytes;
+    explanation.arena_problem = std::get<DryRun>(run).problem;
+    return plan;
+  });
 }
 
 cuda::KernelListing list_cpu_kernels(const Plan& plan) {

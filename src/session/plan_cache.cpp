@@ -6,7 +6,6 @@
 #include "base/interrupt.h"
 #include "onnx/model.h"
 #include "onnx/random_key.h"
-#include "plan/walk.h"
 
 namespace steppe {
 namespace {
@@ -18,10 +17,6 @@ constexpr std::size_t kMostPlans = 64;
 constexpr std::size_t kExemptPlans = 4;
 constexpr std::int64_t kMostSpareBytes = std::int64_t{1} << 30;
 
-/// Each miss settles one more guard, unless two plans disagree on an earlier one: another thread is writing to the
-/// input, or the value sits on a rounding edge. That could go on for ever.
-constexpr int kMostRelapses = 4;
-
 SessionStats stats_of(const Executable& executable) {
   SessionStats stats;
   executable.count(stats);
@@ -29,16 +24,6 @@ SessionStats stats_of(const Executable& executable) {
 }
 
 }  // namespace
-
-bool PlanCache::Request::extends(const Request& other) const {
-  const onnx::Assumptions& own = assumptions;
-  const onnx::Assumptions& asked = other.assumptions;
-  return wide_indices == other.wide_indices && own.tie_named_dimensions == asked.tie_named_dimensions &&
-         own.regular_shapes == asked.regular_shapes && own.ranks == asked.ranks &&
-         own.scalar_ranks == asked.scalar_ranks && own.replaced_defaults == asked.replaced_defaults &&
-         own.guards.size() >= asked.guards.size() &&
-         std::equal(asked.guards.begin(), asked.guards.end(), own.guards.begin());
-}
 
 PlanCache::PlanCache(const onnx::Model& model, const Target& target, Loader load)
     : model_(model), target_(target), load_(std::move(load)) {
@@ -73,30 +58,16 @@ auto PlanCache::with_all_memory(const Work& work) {
 std::vector<Tensor> PlanCache::run(onnx::Assumptions assumptions, std::vector<Tensor> inputs,
                                    const std::vector<Destination>& outputs) {
   if (random_keys_) inputs.push_back(random_keys_->next());
-  Request request{std::move(assumptions)};
-  for (int relapses = 0; relapses <= kMostRelapses;) {
+  using Outcome = OrReplan<std::vector<Tensor>>;
+  return replan_until_served({std::move(assumptions)}, [&](PlanRequest& request) -> Outcome {
     const std::shared_ptr<const Entry> entry = find_or_make(request);
-    if (!entry->ties.hold_for(inputs)) {
-      request.assumptions.tie_named_dimensions = false;
-      continue;
-    }
-    try {
-      return with_all_memory([&] { return entry->executable->run(inputs, outputs); });
-    } catch (const GuardMiss& miss) {
-      if (miss.ordinal < request.assumptions.guards.size()) ++relapses;
+    if (!entry->ties.hold_for(inputs)) return Replan{Replan::Reason::kUnequalExtents};
+    Outcome outcome = with_all_memory([&] { return entry->executable->run(inputs, outputs); });
+    if (const auto* replan = std::get_if<Replan>(&outcome);
+        replan != nullptr && replan->reason == Replan::Reason::kGuardMiss)
       request.assumptions.guards = entry->request.assumptions.guards;
-      learn(miss, request.assumptions);
-    } catch (const IrregularShapes&) {
-      expect(request.assumptions.regular_shapes, "only a plan for regular shapes checks for them");
-      request.assumptions.regular_shapes = false;
-      request.assumptions.guards.clear();
-    } catch (const NeedsWideIndices&) {
-      expect(!request.wide_indices, "64-bit indices serve any tensor");
-      request.wide_indices = true;
-      request.assumptions.guards.clear();
-    }
-  }
-  fail(ErrorKind::kRunFailed, "a value that decides a rank, an axis or a branch kept changing during the run");
+    return outcome;
+  });
 }
 
 SessionStats PlanCache::stats() const {
@@ -106,7 +77,7 @@ SessionStats PlanCache::stats() const {
   return stats;
 }
 
-std::shared_ptr<const PlanCache::Entry> PlanCache::find(const Request& request) {
+std::shared_ptr<const PlanCache::Entry> PlanCache::find(const PlanRequest& request) {
   const std::lock_guard lock(mutex_);
   const auto found = std::ranges::find_if(entries_, [&](const auto& entry) { return entry->request.extends(request); });
   if (found == entries_.end()) return nullptr;
@@ -114,7 +85,7 @@ std::shared_ptr<const PlanCache::Entry> PlanCache::find(const Request& request) 
   return entries_.front();
 }
 
-std::shared_ptr<const PlanCache::Entry> PlanCache::find_or_make(const Request& request) {
+std::shared_ptr<const PlanCache::Entry> PlanCache::find_or_make(const PlanRequest& request) {
   if (auto entry = find(request)) return entry;
   std::unique_lock lock(making_, std::defer_lock);
   sleep_until([&] { return lock.try_lock(); });  // Another thread may be compiling.
@@ -130,25 +101,21 @@ std::shared_ptr<const PlanCache::Entry> PlanCache::find_or_make(const Request& r
   }
 }
 
-/// The setup steps run here, and they too may meet guards and large tensors. Neither depends on the inputs.
-std::shared_ptr<const PlanCache::Entry> PlanCache::make(Request request) {
-  Target target = target_;
-  target.wide_indices = target.wide_indices || request.wide_indices;
-  while (true) {
-    Plan plan = specialise(model_, request.assumptions, target);
-    auto entry = std::make_shared<Entry>(Entry{request, Ties(*plan.graph), plan.graph->is_partial, nullptr});
-    try {
-      entry->executable = load_(std::move(plan));
-      onnx::release_pages(model_);
-      return entry;
-    } catch (const GuardMiss& miss) {
-      expect(miss.ordinal == request.assumptions.guards.size(), "a guard on constants always sees one value");
-      learn(miss, request.assumptions);
-    } catch (const NeedsWideIndices&) {
-      expect(!target.wide_indices, "64-bit indices serve any tensor");
-      target.wide_indices = true;
+/// The setup steps run here, and they too may meet a tensor that needs wide indices, whatever the inputs are.
+std::shared_ptr<const PlanCache::Entry> PlanCache::make(const PlanRequest& asked) {
+  return replan_until_served(asked, [&](const PlanRequest& request) -> OrReplan<std::shared_ptr<const Entry>> {
+    Plan plan = specialise(model_, request.assumptions, request.applied_to(target_));
+    // If only the setup needs wide indices, the plan still answers the request for narrow ones.
+    Entry entry{{request.assumptions, asked.wide_indices}, Ties(*plan.graph), plan.graph->is_partial, nullptr};
+    OrReplan<std::unique_ptr<Executable>> loaded = load_(std::move(plan));
+    if (const auto* replan = std::get_if<Replan>(&loaded)) {
+      expect(replan->reason == Replan::Reason::kWideIndices, "the setup steps have no guards or checks");
+      return *replan;
     }
-  }
+    entry.executable = std::get<0>(std::move(loaded));
+    onnx::release_pages(model_);
+    return std::make_shared<const Entry>(std::move(entry));
+  });
 }
 
 void PlanCache::insert(const std::shared_ptr<const Entry>& entry) {

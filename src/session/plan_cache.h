@@ -10,6 +10,7 @@
 #include "onnx/import.h"
 #include "plan/executable.h"
 #include "session/random_keys.h"
+#include "session/replanning.h"
 #include "session/specialisation.h"
 
 namespace steppe {
@@ -17,7 +18,7 @@ namespace steppe {
 class PlanCache {
  public:
   /// Makes a plan ready to run on the session's device.
-  using Loader = std::function<std::unique_ptr<Executable>(Plan)>;
+  using Loader = std::function<OrReplan<std::unique_ptr<Executable>>(Plan)>;
 
   /// Makes the first plan, unless that needs a shape that only a call brings. `model` outlives the cache.
   PlanCache(const onnx::Model& model, const Target& target, Loader load);
@@ -28,15 +29,8 @@ class PlanCache {
   SessionStats stats() const;
 
  private:
-  struct Request {
-    onnx::Assumptions assumptions;
-    bool wide_indices = false;
-
-    /// A plan made for this request is worth trying for `other`: it agrees on all that `other` knows so far.
-    bool extends(const Request& other) const;
-  };
   struct Entry {
-    Request request;
+    PlanRequest request;
     Ties ties;
     bool is_partial = false;
     std::unique_ptr<Executable> executable;
@@ -45,9 +39,9 @@ class PlanCache {
 
   template <class Work>
   auto with_all_memory(const Work& work);
-  std::shared_ptr<const Entry> find(const Request& request);
-  std::shared_ptr<const Entry> find_or_make(const Request& request);
-  std::shared_ptr<const Entry> make(Request request);
+  std::shared_ptr<const Entry> find(const PlanRequest& request);
+  std::shared_ptr<const Entry> find_or_make(const PlanRequest& request);
+  std::shared_ptr<const Entry> make(const PlanRequest& asked);
   void insert(const std::shared_ptr<const Entry>& entry);
 
   const onnx::Model& model_;

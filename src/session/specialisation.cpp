@@ -42,11 +42,6 @@ Plan specialise(const onnx::Model& model, const onnx::Assumptions& assumptions, 
   return make_plan(optimize(std::move(graph), own), own);
 }
 
-void learn(const GuardMiss& miss, onnx::Assumptions& assumptions) {
-  assumptions.guards.resize(miss.ordinal);
-  assumptions.guards.push_back(miss.value);
-}
-
 Ties::Ties(const Graph& graph) {
   std::unordered_map<Dim, Axis> first_with;
   for (int input = 0; input < graph.inputs.size(); ++input) {

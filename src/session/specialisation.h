@@ -5,15 +5,11 @@
 
 #include "onnx/import.h"
 #include "plan/plan.h"
-#include "plan/walk.h"
 
 namespace steppe {
 
 /// Imports, optimises and plans.
 Plan specialise(const onnx::Model& model, const onnx::Assumptions& assumptions, const Target& target);
-
-/// Keeps the guards before the one that missed, and gives that one the value that it saw.
-void learn(const GuardMiss& miss, onnx::Assumptions& assumptions);
 
 /// The axes of a graph's inputs that share a symbol, and so must have one extent.
 class Ties {

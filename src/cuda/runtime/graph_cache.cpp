@@ -23,11 +23,10 @@ GraphCache::GraphCache(const Gpu& gpu, std::shared_ptr<const Modules> modules, s
       capacity_(std::clamp(kMaxNodes / std::max<std::size_t>(kernels, 1), kMinGraphs, kMaxGraphs)),
       movable_(std::move(movable)) {}
 
-GraphCache::LaunchMode GraphCache::look_up(const Key& key) {
+GraphCache::LaunchMode GraphCache::look_up() {
   ++now_;
-  key_ = key;
   Digest digest;
-  for (const std::int64_t value : key) digest.add(value);
+  for (const std::int64_t value : key_) digest.add(value);
   hash_ = digest.low;
 
   bool is_known = false;

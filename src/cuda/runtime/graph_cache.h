@@ -20,8 +20,13 @@ class GraphCache {
   GraphCache(const Gpu& gpu, std::shared_ptr<const Modules> modules, std::size_t kernels, std::vector<int> movable);
 
   enum class LaunchMode : std::uint8_t { kDirect, kDirectAndRecord, kReplay };
-  /// Starts a run. The calls that follow are about this run.
-  LaunchMode look_up(const Key& key);
+  /// Starts a run, which fills in this empty key. The calls that follow are about that run.
+  Key& new_key() {
+    key_.clear();
+    return key_;
+  }
+  const Key& key() const { return key_; }
+  LaunchMode look_up();
   /// After kDirectAndRecord: has a graph built in the background.
   void add(Recording recording);
   /// After kReplay: the graph that was recorded with these addresses, or else the one to update.

@@ -1,0 +1,222 @@
+#include "cuda/runtime/gpu_run.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/fail.h"
+#include "base/interrupt.h"
+#include "base/switches.h"
+#include "cuda/runtime/branch_recorder.h"
+#include "steppe/device.h"
+
+namespace steppe::cuda {
+namespace {
+
+using LaunchMode = GraphCache::LaunchMode;
+
+/// The host reads the small inputs whose values decide shapes. Returns nothing if none of those is on the GPU.
+std::vector<Tensor> with_shapes_on_host(const Plan& plan, const std::vector<Tensor>& inputs) {
+  std::vector<Tensor> fetched;
+  for (const InputSymbol& symbol : plan.graph->input_symbols) {
+    if (!symbol.is_element || !inputs[symbol.input].device().is_cuda()) continue;
+    if (fetched.empty()) fetched = inputs;
+    if (Tensor& input = fetched[symbol.input]; input.device().is_cuda()) input = copy_to(input, Device::cpu());
+  }
+  return fetched;
+}
+
+}  // namespace
+
+GpuRun::GpuRun(ContextPool& contexts, const std::vector<Tensor>& inputs, const std::vector<Destination>& destinations)
+    : lease_(contexts),
+      context_(lease_.context()),
+      loaded_(context_.loaded),
+      given_inputs_(inputs),
+      io_(context_, destinations) {}
+
+GpuRun::~GpuRun() {
+  if (is_in_flight_) context_.stream.abandon();
+}
+
+template <class Work>
+void GpuRun::interruptibly(const Work& work) {
+  // Two captures fit in a std::function without an allocation.
+  with_wrapped_interrupts([this, &work] {
+    try {
+      work();
+    } catch (const Interrupted&) {
+      leave_running();
+      throw;
+    }
+  });
+}
+
+// Nothing can stop the kernels that the driver has. The caller need not wait for them if all that they use can be kept
+// alive.
+void GpuRun::leave_running() {
+  std::vector<Tensor> used = io_.take_results();
+  used.insert(used.end(), inputs().begin(), inputs().end());
+  if (io_.can_outlive_call(used)) {
+    context_.pending.add_run(context_.stream.abandon_running(), std::move(used));
+  } else {
+    context_.stream.abandon();
+  }
+  is_in_flight_ = false;
+}
+
+std::optional<Replan> GpuRun::prepare() {
+  fetched_inputs_ = with_shapes_on_host(loaded_.plan, given_inputs_);
+  context_.pending.wait();
+  if (const std::optional<Replan> replan = bind_inputs(loaded_.plan, inputs(), context_.frame)) return replan;
+  active_.emplace(context_.concurrency);
+  options_.shares_gpu = loaded_.settings.shares_gpu.value_or(active_->is_shared());
+  RunLog* log = RunLog::current();
+  if (log != nullptr || !loaded_.settings.trace_file.empty()) {
+    if (!context_.trace) context_.trace.emplace(loaded_, context_.stream);
+    options_.trace = &*context_.trace;
+  }
+  if (log != nullptr) {
+    log->begin(loaded_.plan, [&kernels = loaded_.kernels](int kernel) {
+      return RunLog::KernelName{kernels[kernel].routine->kind, kernels[kernel].routine->detail};
+    });
+  }
+  choose_launch_mode();
+  return std::nullopt;
+}
+
+void GpuRun::choose_launch_mode() {
+  GraphCache::Key& key = context_.graphs.new_key();
+  for (const InputSymbol& symbol : loaded_.plan.graph->input_symbols) key.push_back(value_of(symbol, inputs()));
+  if (loaded_.settings.forces_tile) key.push_back(switches::kTile.number(-1));
+  key.push_back(options_.shares_gpu ? 1 : 0);
+  // Kernels that write timestamps have other parameters, and so another graph.
+  key.push_back(options_.trace != nullptr ? 1 : 0);
+  if (loaded_.settings.uses_graphs) mode_ = context_.graphs.look_up();
+}
+
+std::optional<Replan> GpuRun::enqueue() {
+  is_in_flight_ = true;
+  std::optional<Replan> replan;
+  interruptibly([&] { replan = enqueue_work(); });
+  return replan;
+}
+
+std::optional<Replan> GpuRun::enqueue_work() {
+  if (mode_ != LaunchMode::kReplay) request_launch_thread(context_);
+  if (loaded_.settings.poisons_memory) {
+    for (const Arena* memory : {&context_.arena, &context_.io_buffers})
+      context_.stream.poison(memory->start(), memory->size());
+  }
+  if (options_.trace != nullptr) options_.trace->begin_run();
+  io_.place_inputs(inputs());
+  RunLog::note(Activity::kLaunching);
+  context_.clear_failure();
+  if (mode_ != LaunchMode::kReplay || !try_to_replay()) {
+    if (const std::optional<Replan> replan = launch_directly()) return replan;
+  }
+  RunLog::note(Activity::kFinishing);
+  if (!io_.has_counted_output()) io_.copy_outputs();
+  return std::nullopt;
+}
+
+std::optional<Replan> GpuRun::launch_directly() {
+  const bool records = mode_ == LaunchMode::kDirectAndRecord;
+  if (records || !loaded_.settings.trace_file.empty()) {
+    calls_.reserve(loaded_.launches_per_run);
+    options_.record = &calls_;
+  }
+  Frame& frame = context_.frame;
+  const std::int64_t earlier_readbacks = context_.count_readbacks;
+  Launcher launcher(context_, frame, options_,
+                    [this](int buffer, std::size_t bytes) { return io_.place_output(buffer, bytes); });
+  if (const std::optional<Replan> replan = walk(loaded_.plan, loaded_.plan.steps, frame, launcher)) return replan;
+  context_.stream.end_launches();
+  if (!records) return std::nullopt;
+
+  if (loaded_.has_device_conditions) {
+    if (std::optional<Recording> recording = record_both_branches(context_, options_))
+      context_.graphs.add(std::move(*recording));
+  } else if (context_.count_readbacks == earlier_readbacks && !calls_.empty()) {
+    context_.graphs.add({calls_, frame.addresses});
+  }
+  return std::nullopt;
+}
+
+bool GpuRun::try_to_replay() {
+  Frame& frame = context_.frame;
+  frame.values.forget_counts();
+  for (const int count : loaded_.counts) frame.values.await_count(count);
+  for (const int buffer : loaded_.output_order)
+    frame.addresses[buffer] = io_.place_output(buffer, frame.values.most(loaded_.plan.buffers[buffer].bytes));
+  LaunchGraph& graph = context_.graphs.choose(frame.addresses);
+  const bool has_moved = !context_.graphs.matches(graph, frame.addresses);
+  if (has_moved && !try_to_update(graph)) return false;
+  graph.launch(context_.stream.handle());
+  graph_ = &graph;
+  if (has_moved) context_.graphs.note_update(graph);
+  return true;
+}
+
+/// Points the graph's kernels at this run's inputs and outputs. If the driver refuses, the graph is discarded.
+bool GpuRun::try_to_update(LaunchGraph& graph) {
+  Frame& frame = context_.frame;
+  Recording& recording = graph.recording();
+  for (std::size_t i = 0; i < loaded_.plan.buffers.size(); ++i) {
+    if (loaded_.plan.buffers[i].home == Buffer::Home::kArena) frame.addresses[i] = recording.addresses[i];
+  }
+  const auto has_moved = [&](const Signature::BufferUse& use) {
+    return frame.addresses[use.buffer] != recording.addresses[use.buffer];
+  };
+  try {
+    for (std::size_t i = 0; i < recording.calls.size(); ++i) {
+      KernelCall& call = recording.calls[i];
+      if (std::ranges::none_of(loaded_.kernels[call.kernel].routine->signature.buffers, has_moved)) continue;
+      const unsigned cluster = call.launch.cluster;
+      expect(loaded_.prepare(frame, call) && call.launch.cluster == cluster, "addresses do not shape a launch");
+      graph.update(i);
+    }
+  } catch (const std::exception& error) {
+    graph.discard(error.what());
+    return false;
+  }
+  recording.addresses = frame.addresses;
+  return true;
+}
+
+std::vector<Tensor> GpuRun::finish() {
+  interruptibly([this] {
+    if (io_.has_counted_output()) io_.copy_outputs();
+    context_.synchronize();
+  });
+  is_in_flight_ = false;
+  if (RunLog* log = RunLog::current(); log != nullptr && options_.trace != nullptr) {
+    attach_timestamps(*log);
+  } else if (!loaded_.settings.trace_file.empty()) {
+    options_.trace->keep(context_.graphs.key(), trace_text());
+  }
+  ++(graph_ != nullptr ? context_.graph_runs : context_.direct_runs);
+  return io_.take_results();
+}
+
+std::string GpuRun::trace_text() {
+  const std::vector<KernelCall>& calls = graph_ != nullptr ? graph_->recording().calls : calls_;
+  std::string heading = fmt::format("# {} launches, {}, times in microseconds", calls.size(),
+                                    graph_ != nullptr ? "in a graph" : "one by one");
+  if (const std::string problem = context_.graphs.problem(); !problem.empty()) heading += "; " + problem;
+  return heading + '\n' + options_.trace->table(calls, context_.frame);
+}
+
+// The profiler collects them after this run is gone, and before it starts the next.
+void GpuRun::attach_timestamps(RunLog& log) {
+  log.collect = [&context = context_, graph = graph_, &log] {
+    const UsingGpu scope(*context.loaded.gpu);
+    if (graph != nullptr)
+      context.trace->note_replay(graph->recording().calls, log.note_symbols(context.frame.values.symbols()));
+    context.trace->fill(log);
+    for (std::vector<std::int64_t>& symbols : log.symbols) {
+      for (const int count : context.loaded.counts) symbols[count] = context.counts()[count];
+    }
+  };
+}
+
+}  // namespace steppe::cuda

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cuda/runtime/context_pool.h"
+#include "cuda/runtime/launcher.h"
+#include "cuda/runtime/run_io.h"
+#include "plan/run.h"
+
+namespace steppe::cuda {
+
+/// A run on a GPU. It holds one of the plan's execution contexts for as long as it lives.
+///
+/// Callers make the GPU's context current to construct it, for each step and to destroy it.
+class GpuRun final : public Run {
+ public:
+  /// `inputs` and `destinations` are as for `Executable::run`, and outlive the run.
+  GpuRun(ContextPool& contexts, const std::vector<Tensor>& inputs, const std::vector<Destination>& destinations);
+  ~GpuRun() override;
+
+  std::optional<Replan> prepare() override;
+  std::optional<Replan> enqueue() override;
+  std::vector<Tensor> finish() override;
+
+ private:
+  const std::vector<Tensor>& inputs() const { return fetched_inputs_.empty() ? given_inputs_ : fetched_inputs_; }
+  void choose_launch_mode();
+  template <class Work>
+  void interruptibly(const Work& work);
+  void leave_running();
+  std::optional<Replan> enqueue_work();
+  std::optional<Replan> launch_directly();
+  bool try_to_replay();
+  bool try_to_update(LaunchGraph& graph);
+  std::string trace_text();
+  void attach_timestamps(RunLog& log);
+
+  // The lease is first, so that the context goes back last.
+  ContextPool::Lease lease_;
+  ExecutionContext& context_;
+  const LoadedPlan& loaded_;
+  const std::vector<Tensor>& given_inputs_;
+  /// The inputs, with host copies of those on the GPU whose values decide shapes. Empty if there are none of those.
+  std::vector<Tensor> fetched_inputs_;
+  std::optional<ConcurrencyTracker::ActiveRun> active_;
+  RunIo io_;
+  GraphCache::LaunchMode mode_ = GraphCache::LaunchMode::kDirect;
+  LaunchOptions options_;
+  /// The direct launches, if a graph or a trace file needs them.
+  std::vector<KernelCall> calls_;
+  /// The graph that was replayed, or null.
+  LaunchGraph* graph_ = nullptr;
+  /// The stream may have work of this run that nothing has waited for.
+  bool is_in_flight_ = false;
+};
+
+}  // namespace steppe::cuda

@@ -1,0 +1,92 @@
+#include "cuda/runtime/run_io.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "plan/arena_layout.h"
+
+namespace steppe::cuda {
+namespace {
+
+bool kernels_can_use(const Tensor& tensor) {
+  return tensor.device().is_cuda() && tensor.size() > 0 && device_pointer(tensor.data()) % kBufferAlignment == 0;
+}
+
+bool gpu_touches(const Tensor& tensor) {
+  return tensor.device().is_cuda() || Stream::copies_in_place(tensor.data(), tensor.bytes());
+}
+
+bool is_placeholder(const Tensor& result) { return result.data() == nullptr && !result.device().is_cuda(); }
+
+}  // namespace
+
+void* RunIo::take_io_buffer(std::size_t bytes) {
+  const std::size_t offset = io_bytes_;
+  io_bytes_ += ArenaLayout::padded(bytes);
+  return context_.address_in(context_.io_buffers, offset, io_bytes_);
+}
+
+void RunIo::place_inputs(const std::vector<Tensor>& inputs) {
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (!context_.loaded.input_is_read[i]) continue;
+    const Tensor& input = inputs[i];
+    void*& address = context_.frame.addresses[plan_.input_buffers[i]];
+    address = kernels_can_use(input) ? input.data() : take_io_buffer(input.bytes());
+    if (!input.device().is_cuda()) {
+      context_.stream.upload(input.data(), address, input.bytes());
+    } else if (address != input.data()) {
+      context_.stream.copy(input.data(), address, input.bytes());
+    }
+  }
+}
+
+// An output whose shape depends on a count gets a buffer of the size of its bound, and its tensor after the wait.
+void* RunIo::place_output(int buffer, std::size_t bytes) {
+  expect(plan_.buffers[buffer].home == Buffer::Home::kOutput, "a run makes no weights");
+  const int index = plan_.buffers[buffer].index;
+  const auto is_settled = [&](Slot extent) { return context_.frame.values.is_settled(extent); };
+  const bool has_shape = std::ranges::all_of(plan_.output_shapes[index], is_settled);
+  if (has_shape) make_result(index);
+  has_counted_output_ = has_counted_output_ || !has_shape;
+  void* address = has_shape && kernels_can_use(results_[index]) ? results_[index].data() : take_io_buffer(bytes);
+  if (context_.loaded.settings.poisons_memory) context_.stream.poison(address, bytes);
+  return address;
+}
+
+// One that goes to new host memory is made last, so that the GPU works while the host finds that.
+void RunIo::make_result(int index) {
+  const Destination& destination = destinations_[index];
+  if (!destination.into && !(destination.wanted && destination.device.is_cuda())) return;
+  const DType dtype = plan_.buffers[plan_.output_buffers[index]].dtype;
+  const std::vector<std::int64_t> shape = context_.frame.values.all(plan_.output_shapes[index]);
+  require_fit(destination, dtype, shape);
+  results_[index] = destination.into ? *destination.into : context_.pools.device_tensor(dtype, shape);
+}
+
+void RunIo::copy_outputs() {
+  Frame& frame = context_.frame;
+  for (const int buffer : context_.loaded.output_order) {
+    const Buffer& output = plan_.buffers[buffer];
+    const Destination& destination = destinations_[output.index];
+    Tensor& result = results_[output.index];
+    if (has_counted_output_ && is_placeholder(result)) make_result(output.index);
+    const void* address = frame.addresses[buffer];
+    if (result.device().is_cuda()) {
+      if (address != result.data()) context_.stream.copy(address, result.data(), result.bytes());
+    } else if (destination.wanted || destination.into) {
+      if (!destination.into)
+        result = context_.pools.host_tensor(output.dtype, frame.values.all(plan_.output_shapes[output.index]));
+      context_.stream.download(address, result.data(), result.bytes());
+    }
+  }
+}
+
+bool RunIo::can_outlive_call(const std::vector<Tensor>& tensors) const {
+  const auto may_be_freed = [](const Tensor& tensor) { return !tensor.has_owner() && gpu_touches(tensor); };
+  const auto writes_host = [](const Destination& to) {
+    return to.into && !to.into->device().is_cuda() && gpu_touches(*to.into);
+  };
+  return std::ranges::none_of(tensors, may_be_freed) && std::ranges::none_of(destinations_, writes_host);
+}
+
+}  // namespace steppe::cuda
