@@ -101,3 +101,8 @@ def test_includes_point_one_way():
         if order.index(used) > order.index(name) or name in apart.get(used, [])
     ]
     assert backwards == []
+
+
+def test_the_driver_layer_stands_alone():
+    sources = {file.name: file.read_text() for file in (ROOT / "src/cuda/driver").iterdir()}
+    assert [name for name, text in sources.items() if re.search(r'#include "cuda/(runtime|jit)/', text)] == []
