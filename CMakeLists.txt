@@ -28,7 +28,7 @@ add_custom_command(
   VERBATIM)
 
 # So does the page that shows a profile.
-file(GLOB page_sources CONFIGURE_DEPENDS src/profile/page/*)
+file(GLOB page_sources CONFIGURE_DEPENDS src/profile/report/page/*)
 set(embedded_page ${CMAKE_BINARY_DIR}/generated/page_sources.inc)
 add_custom_command(
   OUTPUT ${embedded_page}

@@ -6,7 +6,7 @@
 #include "base/dtype.h"
 #include "measure/timeline.h"
 #include "passes/matrix_units.h"
-#include "profile/operators.h"
+#include "profile/summary/operators.h"
 
 namespace steppe {
 namespace {

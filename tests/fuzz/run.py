@@ -27,7 +27,7 @@ SOURCES = {
     "src/base": ["dtype", "fail", "system", "tensor", "text"],
     "src/files": ["npy", "npz"],
     "src/onnx": ["foreign_formats", "node_order", "reader", "storage", "tensor_file", "tensor_proto"],
-    "src/profile": [file.stem for file in (ROOT / "src" / "profile").glob("*.cpp")],
+    "src/profile": [f"{file.parent.name}/{file.stem}" for file in (ROOT / "src" / "profile").glob("*/*.cpp")],
 }
 FLAGS = ["-std=c++20", "-O1", "-gline-tables-only", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
 ARRAYS = [

@@ -4,11 +4,11 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "profile/anonymize.h"
-#include "profile/comparison.h"
-#include "profile/findings.h"
-#include "profile/operators.h"
-#include "profile/words.h"
+#include "profile/diff/comparison.h"
+#include "profile/report/findings.h"
+#include "profile/summary/anonymize.h"
+#include "profile/summary/operators.h"
+#include "profile/summary/words.h"
 
 namespace steppe {
 namespace profiling {

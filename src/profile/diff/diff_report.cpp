@@ -5,9 +5,9 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "profile/comparison.h"
-#include "profile/page.h"
-#include "profile/words.h"
+#include "profile/diff/comparison.h"
+#include "profile/report/page.h"
+#include "profile/summary/words.h"
 
 namespace steppe {
 namespace profiling {

@@ -1,6 +1,6 @@
-#include "profile/anonymize.h"
+#include "profile/summary/anonymize.h"
 
-#include "profile/operators.h"
+#include "profile/summary/operators.h"
 
 namespace steppe {
 namespace profiling {

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "profile/summary.h"
+#include "profile/summary/summary.h"
 
 namespace steppe::profiling {
 

@@ -1,4 +1,4 @@
-#include "profile/operators.h"
+#include "profile/summary/operators.h"
 
 #include <algorithm>
 

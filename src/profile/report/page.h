@@ -2,8 +2,8 @@
 
 #include <string>
 
-#include "profile/json_writer.h"
-#include "profile/summary.h"
+#include "profile/formats/json_writer.h"
+#include "profile/summary/summary.h"
 
 namespace steppe::profiling {
 

@@ -1,4 +1,4 @@
-#include "profile/json_writer.h"
+#include "profile/formats/json_writer.h"
 
 #include <fmt/core.h>
 

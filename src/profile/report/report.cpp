@@ -3,10 +3,10 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "profile/findings.h"
-#include "profile/operators.h"
-#include "profile/page.h"
-#include "profile/words.h"
+#include "profile/report/findings.h"
+#include "profile/report/page.h"
+#include "profile/summary/operators.h"
+#include "profile/summary/words.h"
 
 namespace steppe {
 namespace profiling {

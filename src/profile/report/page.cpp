@@ -1,11 +1,11 @@
-#include "profile/page.h"
+#include "profile/report/page.h"
 
 #include <algorithm>
 #include <set>
 
 #include "base/fail.h"
-#include "profile/operators.h"
-#include "profile/words.h"
+#include "profile/summary/operators.h"
+#include "profile/summary/words.h"
 
 namespace steppe::profiling {
 namespace {

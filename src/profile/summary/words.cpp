@@ -1,4 +1,4 @@
-#include "profile/words.h"
+#include "profile/summary/words.h"
 
 #include <fmt/core.h>
 
@@ -7,7 +7,7 @@
 #include <unordered_set>
 
 #include "base/fail.h"
-#include "profile/operators.h"
+#include "profile/summary/operators.h"
 
 namespace steppe::profiling {
 namespace {

@@ -1,4 +1,4 @@
-#include "profile/findings.h"
+#include "profile/report/findings.h"
 
 #include <algorithm>
 #include <map>
@@ -6,9 +6,9 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "profile/operators.h"
-#include "profile/shapes.h"
-#include "profile/words.h"
+#include "profile/summary/operators.h"
+#include "profile/summary/shapes.h"
+#include "profile/summary/words.h"
 
 namespace steppe::profiling {
 namespace {

@@ -1,4 +1,4 @@
-#include "profile/noise.h"
+#include "profile/diff/noise.h"
 
 #include <algorithm>
 #include <cmath>

@@ -3,10 +3,10 @@
 
 #include <algorithm>
 
-#include "profile/json_writer.h"
-#include "profile/operators.h"
-#include "profile/summary.h"
-#include "profile/words.h"
+#include "profile/formats/json_writer.h"
+#include "profile/summary/operators.h"
+#include "profile/summary/summary.h"
+#include "profile/summary/words.h"
 
 namespace steppe {
 namespace profiling {

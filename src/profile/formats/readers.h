@@ -1,7 +1,7 @@
 // One reader for each kind of file. Each starts at the file's outermost bracket.
 #pragma once
 
-#include "profile/json_reader.h"
+#include "profile/formats/json_reader.h"
 #include "steppe/profile.h"
 
 namespace steppe::profiling {

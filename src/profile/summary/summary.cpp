@@ -1,4 +1,4 @@
-#include "profile/summary.h"
+#include "profile/summary/summary.h"
 
 #include <algorithm>
 #include <map>
@@ -7,8 +7,8 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "profile/operators.h"
-#include "profile/words.h"
+#include "profile/summary/operators.h"
+#include "profile/summary/words.h"
 
 namespace steppe::profiling {
 namespace {

@@ -1,13 +1,13 @@
 // Matching goes from sure evidence to weak: equal names, names less what optimisers add, shapes and order, neighbours.
-#include "profile/match.h"
+#include "profile/diff/match.h"
 
 #include <algorithm>
 #include <map>
 #include <numeric>
 #include <set>
 
-#include "profile/operators.h"
-#include "profile/shapes.h"
+#include "profile/summary/operators.h"
+#include "profile/summary/shapes.h"
 
 namespace steppe::profiling {
 namespace {

@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "profile/operators.h"
-#include "profile/readers.h"
+#include "profile/formats/readers.h"
+#include "profile/summary/operators.h"
 
 namespace steppe::profiling {
 namespace {

@@ -1,5 +1,5 @@
 #include "base/fail.h"
-#include "profile/readers.h"
+#include "profile/formats/readers.h"
 
 namespace steppe {
 namespace {

@@ -1,4 +1,4 @@
-#include "profile/json_reader.h"
+#include "profile/formats/json_reader.h"
 
 #include <algorithm>
 #include <charconv>

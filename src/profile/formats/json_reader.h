@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "profile/compression.h"
+#include "profile/formats/compression.h"
 
 namespace steppe::profiling {
 

@@ -3,10 +3,10 @@
 #include <array>
 
 #include "base/fail.h"
-#include "profile/json_writer.h"
-#include "profile/readers.h"
-#include "profile/summary.h"
-#include "profile/words.h"
+#include "profile/formats/json_writer.h"
+#include "profile/formats/readers.h"
+#include "profile/summary/summary.h"
+#include "profile/summary/words.h"
 
 namespace steppe {
 namespace profiling {

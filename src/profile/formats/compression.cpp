@@ -1,4 +1,4 @@
-#include "profile/compression.h"
+#include "profile/formats/compression.h"
 
 #define ZLIB_CONST
 #include <lzma.h>

@@ -1,10 +1,10 @@
-#include "profile/shapes.h"
+#include "profile/summary/shapes.h"
 
 #include <fmt/core.h>
 
 #include <charconv>
 
-#include "profile/operators.h"
+#include "profile/summary/operators.h"
 
 namespace steppe::profiling {
 

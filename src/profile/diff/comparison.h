@@ -5,8 +5,8 @@
 #include <map>
 #include <optional>
 
-#include "profile/match.h"
-#include "profile/noise.h"
+#include "profile/diff/match.h"
+#include "profile/diff/noise.h"
 #include "steppe/diff.h"
 
 namespace steppe {

@@ -7,10 +7,10 @@
 #include <set>
 #include <unordered_map>
 
-#include "profile/operators.h"
-#include "profile/readers.h"
-#include "profile/shapes.h"
-#include "profile/summary.h"
+#include "profile/formats/readers.h"
+#include "profile/summary/operators.h"
+#include "profile/summary/shapes.h"
+#include "profile/summary/summary.h"
 
 namespace steppe::profiling {
 namespace {
