@@ -13,10 +13,10 @@ set(host_compiler_settings STEPPE_HOST_COMPILER="${CMAKE_CXX_COMPILER}"
     STEPPE_HOST_KERNELS="${CMAKE_CURRENT_BINARY_DIR}/host-kernels")
 set_source_files_properties(host_gpu/host_compiler.cpp PROPERTIES COMPILE_DEFINITIONS "${host_compiler_settings}")
 
-add_executable(list_operators list_operators.cpp)
+add_executable(list_operators onnx/list_operators.cpp)
 target_link_libraries(list_operators PRIVATE steppe_engine)
 
-add_executable(index_ranges index_ranges.cpp)
+add_executable(index_ranges plan/index_ranges.cpp)
 target_link_libraries(index_ranges PRIVATE steppe_engine)
 
 # fuzz/run.py builds this with clang's libFuzzer. Here it is only kept compiling.

@@ -1,4 +1,8 @@
-"""Fixtures for every test."""
+"""Fixtures for every test.
+
+pytest puts this folder on `sys.path`. Its subfolders have no `__init__.py`, which would make `onnx/` and `bench/` hide
+the real packages. So each test file needs a name that no other folder uses.
+"""
 
 import ctypes
 import os

@@ -70,7 +70,7 @@ def saved(save: Callable[..., None], *arrays: np.ndarray) -> bytes:
 
 
 def profile_seeds() -> Iterator[bytes]:
-    sys.path.insert(0, str(ROOT / "tests"))
+    sys.path.insert(0, str(ROOT / "tests" / "helpers"))
     from profiles import Node, on_gpu, ort_text, repeat, trtexec_layers
 
     conv, wait = Node("a/Conv", "Conv", 900), Node("b", "NonZero", 4000)

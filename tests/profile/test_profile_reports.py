@@ -16,7 +16,7 @@ import steppe
 from profiles import Node, network, on_gpu, ort_text, repeat, scaled, trtexec_layers
 from support import model_from_text, raises, random_array, run_program
 
-VERSION_1 = Path(__file__).parent / "data" / "profile_version_1.json"
+VERSION_1 = Path(__file__).parents[1] / "data" / "profile_version_1.json"
 CLEAN = ort_text(repeat(network(3)))
 ODD_NAMES = [
     'say "hi", "then": {go}',

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 
 import steppe
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = Path(os.environ.get("STEPPE_PROGRAM") or ROOT / "build" / "bin" / "steppe").resolve()
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 OPSET = 21

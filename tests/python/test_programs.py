@@ -14,7 +14,7 @@ from support import ROOT
 
 @functools.cache
 def outcome(script, device, *launcher):
-    command = [sys.executable, *launcher, ROOT / "tests" / "programs" / script, device]
+    command = [sys.executable, *launcher, ROOT / "tests" / "python" / "programs" / script, device]
     finished = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=600, check=False)
     assert finished.returncode == 0, finished.stderr
     return json.loads(finished.stdout), finished.stderr

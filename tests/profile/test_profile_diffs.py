@@ -152,7 +152,7 @@ def test_layers_of_tensorrt_match_nodes_of_onnxruntime():
 
 def test_kernels_of_steppe_match_nodes_of_onnxruntime():
     nodes = [Node("stem/Relu_output_0_nchwc", "Conv", 1500), Node("head/Softmax", "Softmax", 200)]
-    diff = compare(repeat(nodes, noise=0), (Path(__file__).parent / "data" / "profile_version_1.json").read_text())
+    diff = compare(repeat(nodes, noise=0), (Path(__file__).parents[1] / "data" / "profile_version_1.json").read_text())
     assert matches(diff) == [["head/Softmax"], ["stem/Conv", "stem/Relu", "stem/Relu_output_0_nchwc"]]
     assert (diff.causes[0]["op_types"], diff.causes[0]["delta_ms"]) == (["Conv", "Relu"], -1)
 
