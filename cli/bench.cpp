@@ -3,11 +3,11 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "base/fail.h"
-#include "base/terminal.h"
 #include "commands.h"
+#include "fail.h"
 #include "shapes.h"
 #include "steppe/device.h"
+#include "steppe/terminal.h"
 #include "text.h"
 
 namespace steppe::cli {

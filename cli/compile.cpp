@@ -4,10 +4,10 @@
 
 #include <cstdio>
 
-#include "base/fail.h"
-#include "base/terminal.h"
 #include "commands.h"
+#include "fail.h"
 #include "shapes.h"
+#include "steppe/terminal.h"
 #include "text.h"
 
 namespace steppe::cli {

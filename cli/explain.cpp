@@ -2,10 +2,10 @@
 
 #include <fmt/format.h>
 
-#include "base/fail.h"
 #include "commands.h"
-#include "files/explanation_json.h"
+#include "fail.h"
 #include "shapes.h"
+#include "steppe/explain.h"
 #include "text.h"
 
 namespace steppe::cli {

@@ -1,7 +1,7 @@
 #include <optional>
 
-#include "base/fail.h"
 #include "commands.h"
+#include "fail.h"
 #include "steppe/device.h"
 #include "text.h"
 

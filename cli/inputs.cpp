@@ -5,9 +5,9 @@
 #include <filesystem>
 #include <set>
 
-#include "base/fail.h"
-#include "base/suggest.h"
+#include "fail.h"
 #include "steppe/tensor_files.h"
+#include "steppe/text.h"
 
 namespace steppe::cli {
 namespace {
@@ -169,8 +169,11 @@ const std::string& only_input(const ModelInfo& info, const char* flag, const std
 void reject_unknown_name(const ModelInfo& info, const std::string& text) {
   if (const std::size_t end = text.find('='); end != std::string::npos) {
     const std::string name = text.substr(0, end);
+    std::vector<std::string> known;
+    for (const ValueInfo& input : info.inputs) known.push_back(input.name);
+    for (const ValueInfo& input : info.optional_inputs) known.push_back(input.name);
     fail(ErrorKind::kInvalidArgument, "the model has no input {}; it has {}{}", quote(name), list_names(info.inputs),
-         did_you_mean_one_of(name, info.inputs, info.optional_inputs));
+         did_you_mean(name, known));
   }
 }
 

@@ -4,14 +4,14 @@
 #include <cstring>
 #include <new>
 
-#include "base/fail.h"
-#include "base/signals.h"
-#include "base/suggest.h"
-#include "base/terminal.h"
 #include "commands.h"
+#include "fail.h"
 #include "help.h"
 #include "report.h"
 #include "steppe/device.h"
+#include "steppe/output_files.h"
+#include "steppe/terminal.h"
+#include "steppe/text.h"
 
 namespace steppe::cli {
 namespace {

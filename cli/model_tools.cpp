@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "base/fail.h"
 #include "commands.h"
+#include "fail.h"
 #include "shapes.h"
 #include "text.h"
 

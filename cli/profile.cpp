@@ -1,4 +1,4 @@
-#include "base/fail.h"
+#include "fail.h"
 #include "report.h"
 #include "shapes.h"
 #include "steppe/measure.h"

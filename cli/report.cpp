@@ -1,8 +1,8 @@
 #include "report.h"
 
-#include "base/fail.h"
-#include "base/system.h"
+#include "fail.h"
 #include "steppe/diff.h"
+#include "steppe/output_files.h"
 
 namespace steppe::cli {
 namespace {

@@ -5,10 +5,10 @@
 #include <cstdio>
 #include <filesystem>
 
-#include "base/dtype.h"
-#include "base/fail.h"
 #include "commands.h"
+#include "fail.h"
 #include "inputs.h"
+#include "steppe/elements.h"
 #include "steppe/tensor_files.h"
 #include "text.h"
 

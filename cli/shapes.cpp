@@ -3,8 +3,8 @@
 #include <charconv>
 #include <random>
 
-#include "base/dtype.h"
-#include "base/fail.h"
+#include "fail.h"
+#include "steppe/elements.h"
 
 namespace steppe::cli {
 namespace {

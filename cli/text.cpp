@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "base/fail.h"
+#include "fail.h"
 #include "steppe/device.h"
 
 namespace steppe::cli {

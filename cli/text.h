@@ -6,11 +6,13 @@
 #include <string>
 #include <vector>
 
-#include "base/text.h"
 #include "steppe/explain.h"
 #include "steppe/session.h"
+#include "steppe/text.h"
 
 namespace steppe::cli {
+
+using Row = std::vector<std::string>;
 
 /// Prints rows in aligned columns. The cells are printed as they are: pass a user's text through `printable`.
 void print_table(const std::vector<Row>& rows, const char* indent = "");

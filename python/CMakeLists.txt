@@ -21,7 +21,6 @@ target_sources(_native PRIVATE native/dlpack.cpp native/model_tools.cpp native/r
 compile_in_batches(_native)
 # nanobind's sources are made to compile as one.
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ${STEPPE_BATCHES} UNITY_BUILD_BATCH_SIZE 0)
-target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(_native PRIVATE steppe)
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} BUILD_RPATH_USE_ORIGIN ON INSTALL_RPATH
                                                                                                        "$ORIGIN")

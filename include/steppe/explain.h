@@ -61,4 +61,7 @@ struct Explanation {
 /// The plan that a session would run. Needs no GPU.
 STEPPE_API Explanation explain(const Model& model, const ExplainOptions& options = {});
 
+/// The JSON, all in ASCII, that `steppe explain --json` prints and Python's `steppe.explain` returns.
+STEPPE_API std::string to_json(const Explanation& explanation);
+
 }  // namespace steppe

@@ -31,6 +31,8 @@ enum class DType : std::uint8_t {
 STEPPE_API std::size_t size_of(DType dtype);
 /// NumPy's name for the type, such as "float32".
 STEPPE_API std::string_view name_of(DType dtype);
+/// "float32[1,3,224,224]".
+STEPPE_API std::string describe(DType dtype, const std::vector<std::int64_t>& shape);
 
 struct Device {
   enum class Kind : std::uint8_t { kCpu, kCuda };

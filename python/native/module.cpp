@@ -2,11 +2,11 @@
 
 #include <cstring>
 
-#include "base/fail.h"
 #include "bindings.h"
 #include "steppe/device.h"
 #include "steppe/progress.h"
 #include "steppe/random.h"
+#include "steppe/text.h"
 
 namespace steppe::python {
 namespace {

@@ -1,9 +1,9 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
 
-#include "base/system.h"
 #include "bindings.h"
 #include "steppe/diff.h"
+#include "steppe/output_files.h"
 
 namespace steppe::python {
 

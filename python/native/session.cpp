@@ -8,7 +8,6 @@
 #include <algorithm>
 
 #include "bindings.h"
-#include "files/explanation_json.h"
 #include "interruptible.h"
 #include "steppe/explain.h"
 

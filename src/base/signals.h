@@ -5,7 +5,7 @@
 #include <functional>
 #include <thread>
 
-#include "steppe/error.h"
+#include "steppe/output_files.h"
 
 namespace steppe {
 
@@ -13,11 +13,7 @@ namespace steppe {
 /// which belong to the host program's threads.
 std::thread start_background_thread(std::function<void()> work);
 
-/// For the `steppe` program, before it has other threads. SIGINT, SIGTERM and SIGHUP still end the process at once, but
-/// first remove the files that are being written.
-STEPPE_API void remove_partial_files_on_signals();
-
-/// A new file that such a signal removes for as long as this lives.
+/// A new file that `remove_partial_files_on_signals` covers for as long as this lives.
 class PartialFile {
  public:
   /// Calls `create`, which makes the file.

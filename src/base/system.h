@@ -10,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-#include "steppe/error.h"
+#include "steppe/output_files.h"
 
 namespace steppe {
 
@@ -38,10 +38,7 @@ class MappedFile {
   std::string_view bytes_;
 };
 
-/// Writes a file that the user named, so that readers see the old file or the whole new one. A link is followed, and
-/// a file that is replaced passes on its permissions. A pipe or a device is written to in place.
-STEPPE_API void write_file_atomically(const std::filesystem::path& path, std::string_view bytes);
-/// The same, for `pieces` one after another.
+/// `write_file_atomically`, for `pieces` one after another.
 void write_pieces_atomically(const std::filesystem::path& path, const std::vector<std::string_view>& pieces);
 /// Puts a new file in the place of whatever `path` is, a link too. For a folder that others may write to, as a cache.
 void replace_file(const std::filesystem::path& path, std::string_view bytes);

@@ -1,4 +1,4 @@
-#include "base/terminal.h"
+#include "steppe/terminal.h"
 
 #include <fmt/core.h>
 #include <unistd.h>

@@ -1,6 +1,6 @@
-#include "files/explanation_json.h"
-
 #include <nlohmann/json.hpp>
+
+#include "steppe/explain.h"
 
 namespace steppe {
 namespace {

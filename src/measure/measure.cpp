@@ -6,10 +6,10 @@
 
 #include "base/fail.h"
 #include "base/system.h"
-#include "base/terminal.h"
 #include "measure/recorder.h"
 #include "onnx/model.h"
 #include "steppe/device.h"
+#include "steppe/terminal.h"
 
 namespace steppe {
 namespace {

@@ -106,3 +106,12 @@ def test_includes_point_one_way():
 def test_the_driver_layer_stands_alone():
     sources = {file.name: file.read_text() for file in (ROOT / "src/cuda/driver").iterdir()}
     assert [name for name, text in sources.items() if re.search(r'#include "cuda/(runtime|jit)/', text)] == []
+
+
+@pytest.mark.parametrize("folder", ["cli", "python/native"])
+def test_the_front_ends_use_only_the_public_headers(folder):
+    files = [*(ROOT / folder).glob("*.h"), *(ROOT / folder).glob("*.cpp")]
+    allowed = {file.name for file in files} | {f"steppe/{file.name}" for file in (ROOT / "include/steppe").iterdir()}
+    used = {name for file in files for name in re.findall(r'^#include "(.+)"', file.read_text(), re.MULTILINE)}
+    assert "steppe/session.h" in used
+    assert used - allowed == set()
