@@ -46,7 +46,7 @@ target_include_directories(steppe_engine PUBLIC include src PRIVATE ${CMAKE_BINA
 target_include_directories(steppe_engine SYSTEM PUBLIC ${CUDA_HEADERS})
 target_compile_definitions(steppe_engine PRIVATE STEPPE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(steppe_engine PUBLIC fmt::fmt Threads::Threads OpenMP::OpenMP_CXX ZLIB::ZLIB ${DNNL_LIBRARY}
-                                           LibLZMA::LibLZMA ${CMAKE_DL_LIBS})
+                                           LibLZMA::LibLZMA ${ZIP_LIBRARY} ${CMAKE_DL_LIBS})
 
 # Loops with comparisons or square roots vectorise only if no one reads errno or the floating-point flags.
 set_source_files_properties(src/cpu/loops.cpp PROPERTIES COMPILE_OPTIONS "-fno-trapping-math;-fno-math-errno")

@@ -27,6 +27,9 @@ find_file(XXHASH_HEADER xxhash.h)
 require_package(XXHASH_HEADER libxxhash-dev)
 find_file(JSON_HEADER nlohmann/json.hpp)
 require_package(JSON_HEADER nlohmann-json3-dev)
+# Debian's CMake package for libzip also demands its command-line tools.
+find_library(ZIP_LIBRARY zip)
+require_package(ZIP_LIBRARY libzip-dev)
 find_package(ZLIB QUIET)
 require_package(ZLIB_FOUND zlib1g-dev)
 
@@ -40,8 +43,8 @@ endif()
 # Copies the licences of what is compiled in or bundled, as Debian and Ubuntu ship them, to `folder`.
 # THIRD_PARTY_NOTICES.md lists them.
 function(install_licences folder)
-  foreach(package libcli11-dev libdnnl-dev libfmt-dev libgomp1 liblzma-dev libprotozero-dev libxxhash-dev
-                  nlohmann-json3-dev ocl-icd-libopencl1)
+  foreach(package libbz2-1.0 libcli11-dev libdnnl-dev libfmt-dev libgomp1 liblzma-dev libprotozero-dev libssl3
+                  libssl3t64 libxxhash-dev libzip-dev nlohmann-json3-dev ocl-icd-libopencl1)
     install(FILES /usr/share/doc/${package}/copyright DESTINATION ${folder}/${package} OPTIONAL)
   endforeach()
   file(GLOB_RECURSE nvtx_licence ${CUDA_HEADERS}/../../../nvidia_nvtx-*.dist-info/*License.txt)

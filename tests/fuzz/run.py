@@ -59,7 +59,7 @@ def build() -> Path:
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(compile_one, [f"{folder}/{name}" for folder in SOURCES for name in SOURCES[folder]]))
-    subprocess.run([*compiler, *objects, "-lfmt", "-lz", "-llzma", "-o", FOLDER / "readers"], check=True)
+    subprocess.run([*compiler, *objects, "-lfmt", "-lz", "-llzma", "-lzip", "-o", FOLDER / "readers"], check=True)
     return FOLDER / "readers"
 
 
