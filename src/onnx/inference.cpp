@@ -20,10 +20,10 @@ constexpr std::int64_t kMaxVisits = 1 << 21;
 
 using Results = std::vector<Inferred>;
 
-struct Scope {
+struct InferenceScope {
   const GraphProto& graph;
   InferredValues& values;
-  Scope* outer = nullptr;
+  InferenceScope* outer = nullptr;
   std::unordered_map<std::string_view, const TensorProto*> initializers;
 };
 
@@ -77,8 +77,8 @@ class Walker {
   Walker(Builder& builder, const NodeLowering& lower, Inference& inference)
       : b_(builder), lower_(lower), inference_(inference) {}
 
-  Results walk(const GraphProto& graph, const InferredValues& inputs, Scope* outer) {
-    Scope scope{graph, inference_.values[&graph] = inputs, outer};
+  Results walk(const GraphProto& graph, const InferredValues& inputs, InferenceScope* outer) {
+    InferenceScope scope{graph, inference_.values[&graph] = inputs, outer};
     for (const TensorProto& initializer : graph.initializers) scope.initializers[initializer.name] = &initializer;
     for (const NodeProto* node : nodes_in_order(graph, /*with_unused=*/true)) {
       if (++visits_ > kMaxVisits) unsupported("the model's Loops nest too deep for their shapes to be followed.");
@@ -99,7 +99,7 @@ class Walker {
   Dim new_extent() { return b_.input_dimension(0, {}); }
   Value opaque(DType dtype, Shape shape) { return b_.input("a subgraph's value", dtype, std::move(shape)); }
 
-  Inferred look_up(std::string_view name, Scope& scope) {
+  Inferred look_up(std::string_view name, InferenceScope& scope) {
     if (const auto found = scope.values.find(name); found != scope.values.end()) return found->second;
     const auto initializer = scope.initializers.find(name);
     Inferred value{{}, fmt::format("no input, initializer or node gives the value {}.", quote(name)), true};
@@ -126,7 +126,7 @@ class Walker {
     *peer = opaque(form.dtype(), std::move(shape));
   }
 
-  Results infer_node(const NodeProto& node, Scope& scope) {
+  Results infer_node(const NodeProto& node, InferenceScope& scope) {
     const bool has_optional_scope = node.op_type == "If" || node.op_type == "Loop";
     for (const std::string_view name : names_read(node)) {
       if (name.empty()) continue;
@@ -183,7 +183,7 @@ class Walker {
     return has_result ? results : all({{}, failure, true});
   }
 
-  Results infer_if(const NodeProto& node, const Results& inputs, Scope& scope) {
+  Results infer_if(const NodeProto& node, const Results& inputs, InferenceScope& scope) {
     Results first = walk(subgraph_named(node, "then_branch"), {}, &scope);
     Results second = walk(subgraph_named(node, "else_branch"), {}, &scope);
     if (inputs.size() != 1 || node.inputs[0].empty() || first.size() != second.size()) return {};
@@ -230,7 +230,7 @@ class Walker {
     return never_breaks && most && most->elements.size() == 1 ? max(most->elements[0], 0) : new_extent();
   }
 
-  Results infer_loop(const NodeProto& node, const Results& inputs, Scope& scope) {
+  Results infer_loop(const NodeProto& node, const Results& inputs, InferenceScope& scope) {
     const GraphProto& body = subgraph_named(node, "body");
     const bool lacks_value = node.inputs.size() < 2 || std::count(node.inputs.begin() + 2, node.inputs.end(), "") > 0;
     if (lacks_value || body.inputs.size() != inputs.size() || body.outputs.size() + 1 < inputs.size()) return {};

@@ -48,7 +48,7 @@ constexpr std::array kNestings{
 
 /// Calls `visit` with the tag and all the bytes of each field.
 template <class Visit>
-void for_each_field(std::string_view encoded, const Visit& visit) {
+void for_each_encoded_field(std::string_view encoded, const Visit& visit) {
   try {
     protozero::pbf_reader reader(encoded.data(), encoded.size());
     for (const char* start = encoded.data(); reader.next(); start = reader.data().data()) {
@@ -75,7 +75,7 @@ std::string_view last_field(std::string_view encoded, std::uint32_t tag) {
 std::string transform_at(int depth, MessageKind kind, std::string_view encoded, const MessageEdit& edit) {
   if (depth > kMaxMessageDepth) fail(ErrorKind::kInvalidModel, "the model's subgraphs nest too deep to be written");
   std::string result;
-  for_each_field(encoded, [&](std::uint32_t tag, std::string_view field) {
+  for_each_encoded_field(encoded, [&](std::uint32_t tag, std::string_view field) {
     const auto* nesting =
         std::ranges::find_if(kNestings, [&](const Nesting& one) { return one.outer == kind && one.tag == tag; });
     if (nesting == kNestings.end()) {
@@ -106,7 +106,7 @@ class DataFile {
   /// The TensorProto, pointing into this file if its data is external.
   std::string adopt(std::string tensor) {
     bool is_external = false;
-    for_each_field(tensor, [&](std::uint32_t tag, std::string_view field) {
+    for_each_encoded_field(tensor, [&](std::uint32_t tag, std::string_view field) {
       if (tag == tensor_field::kDataLocation) is_external = opened(field).integer() == 1;
     });
     if (!is_external) return tensor;
@@ -170,7 +170,7 @@ class DataFile {
 }  // namespace
 
 Message::Message(std::string_view encoded, std::initializer_list<std::uint32_t> dropped) {
-  for_each_field(encoded, [&](std::uint32_t tag, std::string_view field) {
+  for_each_encoded_field(encoded, [&](std::uint32_t tag, std::string_view field) {
     if (std::ranges::find(dropped, tag) == dropped.end()) bytes_ += field;
   });
 }
@@ -190,7 +190,7 @@ Message& Message::add(std::uint32_t tag, std::string_view bytes) {
 
 std::vector<std::string_view> fields_of(std::string_view encoded, std::uint32_t tag) {
   std::vector<std::string_view> found;
-  for_each_field(encoded, [&](std::uint32_t own, std::string_view field) {
+  for_each_encoded_field(encoded, [&](std::uint32_t own, std::string_view field) {
     if (own == tag) found.push_back(opened(field).bytes());
   });
   return found;

@@ -19,7 +19,7 @@ namespace {
 using onnx::Message;
 using onnx::MessageKind;
 using onnx::NodeProto;
-using Names = std::set<std::string_view>;
+using NameSet = std::set<std::string_view>;
 
 /// Resize's region of interest, on four axes.
 constexpr std::int64_t kMostFloatSettings = 8;
@@ -105,7 +105,7 @@ class Scrubber {
 
   onnx::Storage storage_;
   ExtractSummary& summary_;
-  Names weights_;
+  NameSet weights_;
   std::minstd_rand random_;
 };
 
@@ -122,8 +122,8 @@ class Extractor {
   ExtractSummary write(const std::filesystem::path& path) {
     Message graph;
     graph.add(onnx::graph_field::kName, "extract");
-    Names written;
-    Names read;
+    NameSet written;
+    NameSet read;
     for (const NodeProto* node : nodes_) survey(*node);
     for (const NodeProto* node : nodes_) {
       for (const std::string_view name : onnx::names_read(*node)) {
@@ -220,7 +220,7 @@ class Extractor {
   }
 
   /// The outputs are what none of the nodes reads. Their shapes come from the new model, which shows that it loads.
-  void add_outputs(std::string draft, const Names& read, Message& graph) {
+  void add_outputs(std::string draft, const NameSet& read, Message& graph) {
     const Model parsed = Model::from_bytes(std::move(draft));
     const onnx::Inference inference = onnx::infer(parsed.parsed());
     for (const NodeProto* node : nodes_) {

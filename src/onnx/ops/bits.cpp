@@ -8,8 +8,6 @@
 namespace steppe::onnx {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 struct FloatFormat {
   explicit FloatFormat(DType dtype)
       : width(8 * static_cast<int>(size_of(dtype))),

@@ -1,6 +1,7 @@
 // What lowerings of several families share.
 #pragma once
 
+#include <limits>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -9,6 +10,8 @@
 #include "onnx/registry.h"
 
 namespace steppe::onnx {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 using Exprs = std::vector<Expr>;
 

@@ -6,8 +6,6 @@
 namespace steppe::onnx {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 using Reduction = Value (*)(Builder&, Value, const Axes&);
 
 Value drop_unless_kept(Builder& b, OnnxNode& node, Value x, const Axes& axes) {
