@@ -19,7 +19,7 @@ namespace {
 
 constexpr std::string_view kUsualChip = "sm_90";
 
-Target target_for(const ExplainOptions& options) {
+Target target_to_explain(const ExplainOptions& options) {
   if (options.target == "cpu") return {};
   if (options.target.starts_with("cuda")) {
     const int index = parse_device(options.target)->index;
@@ -149,7 +149,7 @@ void list_steps(const Plan& plan, const cuda::KernelListing& listing, const std:
 }  // namespace
 
 Explanation explain(const Model& model, const ExplainOptions& options) {
-  Target target = target_for(options);
+  Target target = target_to_explain(options);
   target.keep_fp32 = options.keep_fp32;
   onnx::require_supported(model.parsed());
   const Interface interface(model, Device::cpu());
