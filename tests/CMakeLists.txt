@@ -3,6 +3,8 @@ file(GLOB host_gpu_sources CONFIGURE_DEPENDS host_gpu/*.cpp)
 add_library(steppe_host_gpu SHARED ${host_gpu_sources} ../src/base/dtype.cpp ../src/base/fail.cpp
                                    ../src/base/signals.cpp ../src/base/system.cpp)
 compile_in_batches(steppe_host_gpu)
+# These change the visibility of declarations, which a neighbour's #include would otherwise settle first.
+set_source_files_properties(host_gpu/access.cpp host_gpu/nvrtc.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(steppe_host_gpu PRIVATE ../include ../src)
 target_include_directories(steppe_host_gpu SYSTEM PRIVATE ${CUDA_HEADERS})
 target_link_libraries(steppe_host_gpu PRIVATE fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
