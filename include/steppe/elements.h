@@ -8,7 +8,9 @@
 
 namespace steppe {
 
-constexpr bool is_float(DType dtype) { return dtype >= DType::kFloat16; }
+constexpr bool is_float(DType dtype) {
+  return dtype == DType::kFloat16 || dtype == DType::kBfloat16 || dtype == DType::kFloat32 || dtype == DType::kFloat64;
+}
 
 /// One element of any type in 64 bits: an integer or bool as its value, a float as the bits of the equal double.
 using Bits = std::int64_t;

@@ -15,19 +15,26 @@ struct TypeFacts {
   std::size_t size;
 };
 
-constexpr std::array<TypeFacts, 13> kTypes{{{"bool", 1},
-                                            {"int8", 1},
-                                            {"uint8", 1},
-                                            {"int16", 2},
-                                            {"uint16", 2},
-                                            {"int32", 4},
-                                            {"uint32", 4},
-                                            {"int64", 8},
-                                            {"uint64", 8},
-                                            {"float16", 2},
-                                            {"bfloat16", 2},
-                                            {"float32", 4},
-                                            {"float64", 8}}};
+constexpr TypeFacts facts_of(DType dtype) {
+  // clang-format off
+  switch (dtype) {
+    case DType::kBool: return {"bool", 1};
+    case DType::kInt8: return {"int8", 1};
+    case DType::kUint8: return {"uint8", 1};
+    case DType::kInt16: return {"int16", 2};
+    case DType::kUint16: return {"uint16", 2};
+    case DType::kInt32: return {"int32", 4};
+    case DType::kUint32: return {"uint32", 4};
+    case DType::kInt64: return {"int64", 8};
+    case DType::kUint64: return {"uint64", 8};
+    case DType::kFloat16: return {"float16", 2};
+    case DType::kBfloat16: return {"bfloat16", 2};
+    case DType::kFloat32: return {"float32", 4};
+    case DType::kFloat64: return {"float64", 8};
+  }
+  // clang-format on
+  return {"unknown", 1};
+}
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
@@ -35,8 +42,8 @@ Bits bits_of(double value) { return std::bit_cast<Bits>(value); }
 
 }  // namespace
 
-std::size_t size_of(DType dtype) { return kTypes.at(static_cast<std::size_t>(dtype)).size; }
-std::string_view name_of(DType dtype) { return kTypes.at(static_cast<std::size_t>(dtype)).name; }
+std::size_t size_of(DType dtype) { return facts_of(dtype).size; }
+std::string_view name_of(DType dtype) { return facts_of(dtype).name; }
 
 float float16_to_float(std::uint16_t bits) {
   const std::uint32_t magnitude = (bits & 0x7fffU) << 13;

@@ -11,7 +11,8 @@ namespace {
 
 using Code = Instruction::Code;
 
-enum class Stage : std::uint8_t { kInvariant, kIndex, kData };
+/// Steps run in the order of these numbers.
+enum class Stage : std::uint8_t { kInvariant = 0, kIndex = 1, kData = 2 };
 
 std::vector<Stage> stages_of(const Program& program) {
   std::vector<Stage> stages;
@@ -29,7 +30,7 @@ std::vector<Stage> stages_of(const Program& program) {
 }
 
 BlockProgram::Step step_for(const Instruction& instruction, const Program& program, const Signature& signature) {
-  expect(instruction.width == 1 && instruction.code != Code::kLane && instruction.code <= Code::kResult,
+  expect(instruction.width == 1 && instruction.code != Code::kLane && !is_row_control(instruction),
          "a CPU kernel is scalar code without loops");
   BlockProgram::Step step;
   step.code = instruction.code;

@@ -42,9 +42,10 @@ std::unique_ptr<Routine> make_routine(Plan& plan, const Kernel& kernel) {
       return make_matrix_routine(plan, kernel);
     case Kernel::Kind::kSpecial:
       return make_special_routine(plan, kernel);
-    default:
-      return make_element_routine(plan, kernel);
+    case Kernel::Kind::kElement:
+      break;
   }
+  return make_element_routine(plan, kernel);
 }
 
 class HostMachine final : public Machine {
@@ -240,15 +241,8 @@ class HostExecutable final : public Executable {
 }  // namespace
 
 const char* kind_of(const Kernel& kernel) {
-  const Value head = kernel.head;
-  if (kernel.kind == Kernel::Kind::kAnchor) return head->is<prim::Conv>() ? "conv" : "matmul";
-  if (kernel.kind != Kernel::Kind::kSpecial) return kernel.kind == Kernel::Kind::kRow ? "row" : "element";
-  if (head->is<prim::Sort>()) return "sort";
-  if (head->is<prim::Compact>()) return "compact";
-  if (head->is<prim::Suppress>()) return "suppress";
-  if (head->is<prim::RoiAlign>()) return "roi_align";
-  expect(head->is<prim::Recurrence>(), "each special kernel has a kind");
-  return "recurrence";
+  if (kernel.kind == Kernel::Kind::kElement) return "element";
+  return kernel.kind == Kernel::Kind::kRow ? "row" : kernel.head->traits().name.data();
 }
 
 OrReplan<std::unique_ptr<Executable>> make_executable(Plan plan, int threads) {

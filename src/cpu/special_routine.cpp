@@ -77,11 +77,12 @@ class SpecialRoutine final : public Routine {
   void run(const RunState& state) override {
     Frame& frame = state.frame;
     const Extents x = frame.values.all(extents_);
-    if (head_->is<prim::Sort>()) sort(state, x);
-    if (head_->is<prim::RoiAlign>()) align(state, x);
-    if (head_->is<prim::Recurrence>()) recur(state, x);
-    if (head_->is<prim::Compact>()) frame.values.set_symbol(head_->defined_count(), compact(frame, x[0]));
-    if (head_->is<prim::Suppress>()) frame.values.set_symbol(head_->defined_count(), suppress(frame, x));
+    const auto publish = [&](std::int64_t count) { frame.values.set_symbol(head_->defined_count(), count); };
+    head_->dispatch<void>(
+        [&](const prim::Sort&) { sort(state, x); }, [&](const prim::RoiAlign&) { align(state, x); },
+        [&](const prim::Recurrence&) { recur(state, x); }, [&](const prim::Compact&) { publish(compact(frame, x[0])); },
+        [&](const prim::Suppress&) { publish(suppress(frame, x)); },
+        []<class P>(const P&) { static_assert(!In<P, Category::kSpecial>, "each special primitive needs a case"); });
   }
 
  private:
@@ -117,10 +118,10 @@ class SpecialRoutine final : public Routine {
   }
 
   std::int64_t suppress(Frame& frame, const Extents& x) const {
-    const auto* order = operand<std::int64_t>(frame, 0);
-    const auto* eligible = operand<std::uint8_t>(frame, 1);
-    const auto* corners = operand<float>(frame, 2);
-    const float overlap = *operand<float>(frame, 3);
+    const auto* order = operand<std::int64_t>(frame, prim::Suppress::kOrder);
+    const auto* eligible = operand<std::uint8_t>(frame, prim::Suppress::kEligible);
+    const auto* corners = operand<float>(frame, prim::Suppress::kBoxes);
+    const float overlap = *operand<float>(frame, prim::Suppress::kOverlap);
     auto* out = result<std::int64_t>(frame);
     for (std::int64_t row = 0; row < x[0] * x[1]; ++row) {
       std::vector<math::Box> kept;
@@ -143,9 +144,9 @@ class SpecialRoutine final : public Routine {
   void align(const RunState& state, const Extents& x) const {
     const prim::RoiAlign& how = *head_->as<prim::RoiAlign>();
     const Extents y = state.frame.values.all(result_extents_);
-    const auto* features = operand<float>(state.frame, 0);
-    const auto* boxes = operand<float>(state.frame, 1);
-    const auto* images = operand<std::int64_t>(state.frame, 2);
+    const auto* features = operand<float>(state.frame, prim::RoiAlign::kFeatures);
+    const auto* boxes = operand<float>(state.frame, prim::RoiAlign::kBoxes);
+    const auto* images = operand<std::int64_t>(state.frame, prim::RoiAlign::kImages);
     const auto fill_bin = [&](std::int64_t bin) {
       const std::int64_t region = bin / (y[1] * y[2]);
       const auto samples = [&](int side, std::int64_t place, int axis) {
@@ -169,10 +170,11 @@ class SpecialRoutine final : public Routine {
 
   void recur(const RunState& state, const Extents& x) const {
     Frame& frame = state.frame;
-    const Value weight = head_->inputs[1];
+    using enum prim::Recurrence::Operand;
+    const Value weight = head_->inputs[kWeight];
     run_recurrence({*head_->as<prim::Recurrence>(), x[0], x[1], weight.dim(0).offset(), weight.dim(1).offset(),
-                    operand<float>(frame, 0), operand<float>(frame, 1), operand<float>(frame, 2),
-                    operand<float>(frame, 3), operand<std::int64_t>(frame, 4), result<float>(frame)},
+                    operand<float>(frame, kProjected), operand<float>(frame, kWeight), operand<float>(frame, kBias),
+                    operand<float>(frame, kInitial), operand<std::int64_t>(frame, kLengths), result<float>(frame)},
                    state.threads);
   }
 

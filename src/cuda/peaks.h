@@ -1,13 +1,19 @@
 #pragma once
 
+#include "cuda/chips.h"
+#include "steppe/session.h"
+
 namespace steppe::cuda {
 
 /// The most that a GPU can do in a second, at its highest clocks. What is not known is 0.
 struct Peaks {
-  double float32_flops = 0;
-  double tf32_flops = 0;
-  double float16_flops = 0;  ///< With sums in float32.
+  const Chip* chip = nullptr;
+  /// Summed over the multiprocessors.
+  double clocks = 0;
   double memory_bytes = 0;
+
+  /// For products of `dtype` in this precision.
+  double flops(DType dtype, Precision precision) const;
 };
 
 Peaks peaks_of(int device);

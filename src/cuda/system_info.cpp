@@ -9,8 +9,7 @@
 #include "base/suggest.h"
 #include "base/switches.h"
 #include "cuda/backend.h"
-#include "cuda/chips.h"
-#include "cuda/codegen/routine.h"
+#include "cuda/card.h"
 #include "cuda/driver/gpu.h"
 #include "cuda/jit/nvrtc_library.h"
 
@@ -19,17 +18,11 @@ namespace {
 
 constexpr int kOldestChip = kChips.front().compute_capability;
 
-Target make_target(int compute_capability, int multiprocessors, int shared_bytes, Precision precision) {
-  Target target;
-  target.compute_capability = compute_capability;
-  target.precision = precision;
-  target.multiprocessors = multiprocessors;
-  target.shared_bytes_per_block = shared_bytes;
-  target.has_hopper_kernels = compute_capability == 90 && !switches::kNoHopperKernels.is_on();
-  target.has_conditional_nodes = !switches::kNoConditionalNodes.is_on();
-  if (switches::kSmallParameters.is_on()) target.max_parameter_bytes = kSmallParameterBytes;
-  target.wide_indices = switches::kWideIndices.is_on();
-  return target;
+Target make_target(const Card& card, Precision precision) {
+  return {.accelerator = std::make_shared<Card>(card),
+          .precision = precision,
+          .branches_on_device = !switches::kNoConditionalNodes.is_on(),
+          .wide_indices = switches::kWideIndices.is_on()};
 }
 
 void require_support(const GpuInfo& gpu) {
@@ -121,24 +114,27 @@ void require_usable(int device) {
   if (!info.gpus[device].problem.empty()) throw Error(ErrorKind::kDevice, describe_problem(info.gpus[device]));
 }
 
-Target target_of_device(int device, Precision precision) {
+Card card_of_device(int device) {
   require_usable(device);
   const GpuInfo& gpu = system_info().gpus[device];
-  Target target = make_target(gpu.compute_capability, gpu.multiprocessors,
-                              attribute_of(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN), precision);
-  // The else side came with CUDA 12.8.
-  target.has_conditional_nodes = target.has_conditional_nodes && driver_version() >= 12080;
-  if (driver_version() < 12010) target.max_parameter_bytes = kSmallParameterBytes;
+  Card card(gpu.compute_capability,
+            gpu.name.find("GeForce") == std::string::npos ? Segment::kDatacentre : Segment::kGeForce);
+  card.multiprocessors = gpu.multiprocessors;
+  card.shared_bytes_per_block = attribute_of(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  if (driver_version() < 12010) card.max_parameter_bytes = kSmallParameterBytes;
+  return card;
+}
+
+Target target_of_device(int device, Precision precision) {
+  Target target = make_target(card_of_device(device), precision);
+  // The else side of a conditional node came with CUDA 12.8.
+  target.branches_on_device = target.branches_on_device && driver_version() >= 12080;
   return target;
 }
 
 Target target_of_chip(std::string_view chip, Precision precision) {
   const auto name_of_chip = [](int compute_capability) { return fmt::format("sm_{}", compute_capability); };
-  const auto target_for = [&](int compute_capability) {
-    // A chip that is newer than the table is taken to be like the one before it.
-    const Chip& like = *(std::ranges::upper_bound(kChips, compute_capability, {}, &Chip::compute_capability) - 1);
-    return make_target(compute_capability, like.multiprocessors, like.shared_kibibytes << 10, precision);
-  };
+  const auto target_for = [&](int compute_capability) { return make_target(Card(compute_capability), precision); };
   const std::string_view name = chip == "sm_90a" ? "sm_90" : chip;
   std::set<int> chips;
   for (const Chip& listed : kChips) {

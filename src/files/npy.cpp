@@ -19,9 +19,20 @@ constexpr std::size_t kMostAxes = 64;
 constexpr std::size_t kHeaderAlignment = 64;
 constexpr std::size_t kShownLength = 40;
 
-/// In the order of DType.
-constexpr std::array<std::string_view, 13> kTypeCodes{"b1", "i1", "u1", "i2", "u2", "i4", "u4",
-                                                      "i8", "u8", "f2", "V2", "f4", "f8"};
+constexpr std::array<std::pair<DType, std::string_view>, 13> kTypeCodes{{{DType::kBool, "b1"},
+                                                                         {DType::kInt8, "i1"},
+                                                                         {DType::kUint8, "u1"},
+                                                                         {DType::kInt16, "i2"},
+                                                                         {DType::kUint16, "u2"},
+                                                                         {DType::kInt32, "i4"},
+                                                                         {DType::kUint32, "u4"},
+                                                                         {DType::kInt64, "i8"},
+                                                                         {DType::kUint64, "u8"},
+                                                                         {DType::kFloat16, "f2"},
+                                                                         {DType::kBfloat16, "V2"},
+                                                                         {DType::kFloat32, "f4"},
+                                                                         {DType::kFloat64, "f8"}}};
+using TypeCode = decltype(kTypeCodes)::value_type;
 
 struct Header {
   DType dtype = DType::kFloat32;
@@ -97,13 +108,13 @@ class HeaderParser {
     if (accept("[")) fail(ErrorKind::kInvalidArgument, "its elements are records, but must be numbers or booleans");
     const std::string_view text = string();
     const bool has_order = text.find_first_of("<>|=") == 0;
-    const auto* code = std::ranges::find(kTypeCodes, text.substr(has_order ? 1 : 0));
+    const auto* code = std::ranges::find(kTypeCodes, text.substr(has_order ? 1 : 0), &TypeCode::second);
     if (code == kTypeCodes.end()) {
       fail(ErrorKind::kInvalidArgument,
            "its elements have NumPy's type {}, but must be booleans, integers or floats of at most 64 bits",
            shown(text));
     }
-    header_.dtype = static_cast<DType>(code - kTypeCodes.begin());
+    header_.dtype = code->first;
     header_.big_endian = text.starts_with('>');
   }
 
@@ -195,10 +206,10 @@ std::string encode_npy(const Tensor& tensor) {
     fail(ErrorKind::kInvalidArgument, "the tensor has {} axes, but a .npy array has at most {}", tensor.shape().size(),
          kMostAxes);
   }
-  std::string header =
-      fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({}{}), }}",
-                  size_of(tensor.dtype()) == 1 ? '|' : '<', kTypeCodes.at(static_cast<std::size_t>(tensor.dtype())),
-                  fmt::join(tensor.shape(), ", "), tensor.shape().size() == 1 ? "," : "");
+  std::string header = fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({}{}), }}",
+                                   size_of(tensor.dtype()) == 1 ? '|' : '<',
+                                   std::ranges::find(kTypeCodes, tensor.dtype(), &TypeCode::first)->second,
+                                   fmt::join(tensor.shape(), ", "), tensor.shape().size() == 1 ? "," : "");
   const std::size_t preamble = kNpyMagic.size() + 4;
   header.append(kHeaderAlignment - 1 - (preamble + header.size()) % kHeaderAlignment, ' ');
   header += '\n';

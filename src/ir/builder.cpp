@@ -43,7 +43,8 @@ class Fingerprint {
   }
   void operator()(const prim::Reduce& reduce) { take(static_cast<int>(reduce.op), reduce.axes, reduce.windowed); }
   void operator()(const prim::Conv& conv) { take(conv.window, conv.groups); }
-  void operator()(const prim::PackedConv& conv) { take(conv.window, conv.groups, conv.row_bytes); }
+  void operator()(const prim::PackedConv& conv) { take(conv.window, conv.groups); }
+  void operator()(const OneOf<prim::MatMul, prim::PackedMatMul> auto& product) { take(product.is_convolution); }
   void operator()(const prim::Check& check) {
     take(check.condition);
     for (const Expr& argument : check.arguments) note(argument);
@@ -115,7 +116,7 @@ Value Builder::add(Primitive primitive, Values inputs, DType dtype, Shape shape,
   InterruptCheck::poll();
   for (Dim& dim : shape) dim = assume_at_least(dim, 0);
   Node node{std::move(primitive), std::move(inputs), dtype, std::move(shape), std::move(elements), sources_};
-  const bool is_control = node.is_marker() || node.is<prim::Yield, prim::Merge, prim::Carried>();
+  const bool is_control = node.is_marker() || node.is_in(Category::kTransfer);
   const bool needs_run = is_control || node.is_effect() || node.is<prim::Input>();
   if (!needs_run && !node.is<prim::Known>()) {
     std::vector<std::vector<Expr>> known_inputs;

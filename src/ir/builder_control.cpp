@@ -19,8 +19,13 @@ constexpr int kMaxRebuilds = 16;
 
 /// Whether running it needlessly costs little and cannot fail.
 bool is_harmless(const Node& node) {
-  if (const auto* gather = node.as<prim::Gather>()) return std::ranges::count(gather->checked, true) == 0;
-  return !node.is_effect() && !node.is<prim::Conv, prim::MatMul, prim::Scatter, prim::RoiAlign, prim::Recurrence>();
+  return node.dispatch<bool>(
+      [](const prim::Gather& gather) { return std::ranges::count(gather.checked, true) == 0; },
+      [](const OneOf<prim::Map, prim::View, prim::Reshape, prim::Pad, prim::Concat, prim::Reduce, prim::Stored,
+                     prim::Scores, prim::Sort, prim::Compact, prim::Suppress> auto&) { return true; },
+      [](const OneOf<prim::Scatter, prim::RoiAlign, prim::Recurrence> auto&) { return false; },
+      [](const In<Category::kLeaf, Category::kTransfer> auto&) { return true; },
+      [](const In<Category::kAnchor, Category::kMarker, Category::kHostStep> auto&) { return false; });
 }
 
 bool are_alike(const Values& a, const Values& b) {

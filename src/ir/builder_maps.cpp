@@ -3,6 +3,7 @@
 
 #include "base/fail.h"
 #include "ir/builder.h"
+#include "ir/plain_views.h"
 #include "ir/stored_order.h"
 
 namespace steppe {
@@ -48,11 +49,6 @@ std::optional<Value> without_effect(MapOp op, const Values& operands) {
 
 /// The output axis that an index passes through unchanged, or -1.
 int passed_axis(Value index) { return index->is<prim::Iota>() ? index->as<prim::Iota>()->axis : -1; }
-
-Builder& builder_of(Value value) {
-  expect(value->graph->builder != nullptr, "the graph is being built");
-  return *value->graph->builder;
-}
 
 Value like(Value tensor, double number) { return builder_of(tensor).scalar(tensor.dtype(), number); }
 

@@ -24,15 +24,19 @@ class Folder {
       : node_(node), inputs_(inputs), extents_(std::move(extents)) {}
 
   std::optional<Expr> element(const Extents& index, std::int64_t flat) const {
-    if (node_.is<prim::Reshape, prim::Stored>()) return inputs_[0].size() == 1 ? inputs_[0][0] : inputs_[0][flat];
-    if (const auto* iota = node_.as<prim::Iota>()) return index[iota->axis];
-    if (const auto* map = node_.as<prim::Map>()) return mapped(map->op, index);
-    if (const auto* view = node_.as<prim::View>()) return viewed(*view, index);
-    if (const auto* pad = node_.as<prim::Pad>()) return padded(*pad, index);
-    if (const auto* concat = node_.as<prim::Concat>()) return joined(concat->axis, index);
-    if (const auto* gather = node_.as<prim::Gather>()) return gathered(*gather, index);
-    if (const auto* reduce = node_.as<prim::Reduce>()) return reduced(*reduce, index);
-    return std::nullopt;
+    return node_.dispatch<std::optional<Expr>>(
+        [&](const OneOf<prim::Reshape, prim::Stored> auto&) { return inputs_[0][inputs_[0].size() == 1 ? 0 : flat]; },
+        [&](const prim::Iota& iota) { return Expr(index[iota.axis]); },
+        [&](const prim::Map& map) { return mapped(map.op, index); },
+        [&](const prim::View& view) { return viewed(view, index); },
+        [&](const prim::Pad& pad) { return padded(pad, index); },
+        [&](const prim::Concat& concat) { return joined(concat.axis, index); },
+        [&](const prim::Gather& gather) { return gathered(gather, index); },
+        [&](const prim::Reduce& reduce) { return reduced(reduce, index); },
+        [](const OneOf<prim::Input, prim::Constant, prim::Known, prim::Scatter, prim::Scores> auto&) {
+          return std::nullopt;
+        },
+        [](const NeverFused auto&) { return std::nullopt; });
   }
 
  private:
@@ -73,7 +77,7 @@ class Folder {
     const auto before = static_extents(pad.before);
     if (!before) return std::nullopt;
     for (std::size_t axis = 0; axis < index.size(); ++axis) index[axis] -= (*before)[axis];
-    return contains(index) ? at(0, index) : inputs_[1][0];
+    return contains(index) ? at(0, index) : inputs_[prim::Pad::kFill][0];
   }
 
   Expr joined(int axis, Extents index) const {

@@ -2,6 +2,10 @@
 
 namespace steppe {
 
+const prim::Traits& Node::traits() const {
+  return *std::visit([]<class P>(const P&) { return &P::kTraits; }, primitive);
+}
+
 void for_each_count(const Expr& expr, const std::function<void(int)>& visit) {
   if (!expr.has(Origin::kCount)) return;
   for_each_symbol(expr, [&](const ExprNode& symbol) {

@@ -6,7 +6,9 @@
 #include <variant>
 #include <vector>
 
+#include "base/overloaded.h"
 #include "ir/expr.h"
+#include "ir/primitives.h"
 #include "steppe/tensor.h"
 
 namespace steppe {
@@ -38,216 +40,6 @@ class Value {
 };
 
 using Values = std::vector<Value>;
-using Axes = std::vector<int>;
-
-/// The primitives. Each comment names the node's inputs.
-namespace prim {
-
-struct Input {
-  int index = 0;
-};
-
-struct Constant {
-  Tensor tensor;  ///< In host memory, perhaps unaligned.
-};
-
-/// A tensor whose elements the host knows before the run: `Node::elements` in row-major order, or one for all.
-struct Known {};
-
-/// The int64 coordinate along `axis`.
-struct Iota {
-  int axis = 0;
-};
-
-/// (operands...), all of the node's rank; each of their extents is the node's or the constant 1.
-struct Map {
-  MapOp op = MapOp::kAdd;
-};
-
-/// (x). Transposes, slices, broadcasts and sliding windows: the index on x's axis `a` is `starts[a]` plus
-/// `step` times the coordinate of each output axis whose `source` is `a`.
-struct View {
-  struct Axis {
-    int source = -1;  ///< -1 for a broadcast.
-    Expr step;
-  };
-  std::vector<Axis> axes;
-  std::vector<Expr> starts;
-  bool permutes = false;  ///< It only reorders the axes, so that each element appears exactly once.
-};
-
-/// (x)
-struct Reshape {};
-
-/// (x, a scalar fill). The amounts are never negative.
-struct Pad {
-  std::vector<Dim> before;
-  std::vector<Dim> after;
-};
-
-/// (parts...)
-struct Concat {
-  int axis = 0;
-};
-
-/// (data, an integer index for each axis of data). The indices broadcast to the node's shape as a Map's operands do.
-struct Gather {
-  /// For each axis, whether its index comes from the user: it may then count from the end, or fail the run.
-  std::vector<bool> checked;
-};
-
-/// (data, an index for each axis of data as in a Gather, updates): data, with each update put where the indices point.
-struct Scatter {
-  std::vector<bool> checked;
-  /// How an update joins what is there. Without one it replaces it.
-  std::optional<MapOp> op;
-};
-
-/// (x [rows..., length]) -> int64 [rows..., k]: where each row's first k lie, in order. NaN is the greatest, and of
-/// equal elements the earlier comes first.
-struct Sort {
-  bool descending = false;
-};
-
-/// (bool [length]) -> int64 [count]: the places of the true elements. It defines that count.
-struct Compact {};
-
-/// (order [images, classes, n], eligible [images, classes, n], boxes [images, n, 4], the most overlap [1]) -> int64
-/// [count, 3]: non-maximum suppression, as rows of image, class and box. It defines that count. Boxes are float32 with
-/// their lesser corner first, and each class takes them in `order`, up to the first that is not eligible.
-struct Suppress {
-  Expr limit;  ///< For each class; at most n.
-};
-
-/// (x [batch, height, width, channels], boxes [n, 4], images [n]) -> [n, bins down, bins across, channels], in
-/// float32. A box is the left, top, width and height of a region, in pixels of x.
-struct RoiAlign {
-  int samples = 0;  ///< Along each side of a bin; 0 for one to a pixel.
-  bool takes_max = false;
-};
-
-/// (projected [steps, batch, directions * gates * width], weight [directions, width, width * 4], bias [directions,
-/// width * 4], initial [states, batch, directions * width], int64 lengths [batch]) -> [steps + states, batch,
-/// directions * width]: all steps of an LSTM or GRU (ir/cell_math.h) in float32, and then its last states. The weight
-/// and bias have each unit's gates side by side. Past its length, a sequence keeps its states and gives zeros.
-struct Recurrence {
-  bool is_lstm = false;
-  /// A second direction always runs backwards.
-  bool is_reversed = false;
-};
-
-/// (x). The reduced axes stay, with extent 1.
-struct Reduce {
-  MapOp op = MapOp::kAdd;
-  Axes axes;
-  bool windowed = false;  ///< The axes are a sliding window's taps, best unrolled in one thread.
-};
-
-/// (x). The same values, but computed once and stored, so that all readers see the same bits.
-struct Stored {};
-
-/// How a kernel slides over the spatial axes; each vector has an entry for each of them.
-struct Window {
-  std::vector<std::int64_t> taps;
-  std::vector<std::int64_t> strides;
-  std::vector<std::int64_t> dilations;
-  std::vector<Dim> before;
-  std::vector<Dim> after;
-};
-
-/// (x [batch, spatial..., channels], weight [outputs, taps..., channels / groups]) -> [batch, spatial..., outputs].
-struct Conv {
-  Window window;
-  std::int64_t groups = 1;
-};
-
-/// (x [batch, height, width, channels], packed weight): a Conv whose weight is laid out for Hopper's tensor cores.
-struct PackedConv {
-  Window window;
-  std::int64_t groups = 1;
-  int row_bytes = 0;  ///< Of the reduction axis in one step.
-};
-
-/// (a [batch..., m, k], b [batch..., k, n]) with equal batch axes, or (a [rows..., k], b [k, n]).
-struct MatMul {};
-
-/// (q [batch..., m, d], k [batch..., n, d], v [batch..., n, e], scores [batch..., m, n]) -> softmax(scores) v.
-/// `scores` is a pointwise function of the node's own `Scores`, which stands for q kᵀ. An optional fifth input, a
-/// scalar zero, replaces the weights that are NaN.
-struct Attention {};
-
-/// (q, k). Never computed by itself: see Attention.
-struct Scores {};
-
-/// (x). The host waits for x; its elements become the symbols in `Node::elements`.
-struct Readback {
-  std::string reason;
-  /// The row-major places of the elements wanted, if not all. The host then keeps its copy of x for the next time.
-  std::vector<Expr> places;
-};
-
-// Control flow. The graph stays one list, in which markers open and close scopes. Nothing that a scope computes in a
-// run is used outside it, except through a Yield.
-
-/// Opens the scope that runs if `condition` holds. An Else follows, and then an EndIf.
-struct If {
-  Expr condition;
-};
-struct Else {};
-struct EndIf {};
-
-/// (x). Hands x to a Merge, a Loop or a Repeat.
-struct Yield {};
-
-/// (a Yield from each branch). The one that ran.
-struct Merge {};
-
-/// (a Yield of each carried value's start). Gives `symbols` their first `values`, and opens a scope that runs if
-/// `condition` holds. The first symbol counts the iterations, and the others are extents of carried values.
-struct Loop {
-  Expr condition;
-  std::vector<Expr> symbols;
-  std::vector<Expr> values;
-};
-
-/// (the Loop, a Yield of each carried value). Gives the Loop's symbols their next `values` and closes its scope, which
-/// runs again if `condition` held.
-struct Repeat {
-  Expr condition;
-  std::vector<Expr> values;
-  Expr remaining;  ///< The iterations from this one on, if that is known, or else 1.
-};
-
-/// (a Loop or a Repeat). A carried value as that leaves it.
-struct Carried {
-  int index = 0;
-};
-
-/// Fails the run unless `condition` holds. The `{}` in `message` take the values of `arguments`.
-struct Check {
-  Expr condition;
-  std::string message;
-  std::vector<Expr> arguments;
-  /// The condition is one of this graph's, not of the model's: where it fails, another graph serves the run.
-  bool is_assumption = false;
-};
-
-/// What follows was built for `value` == `expected`. With nothing expected, the graph ends here.
-struct Guard {
-  Expr value;
-  std::optional<std::int64_t> expected;
-  int ordinal = 0;
-  std::string reason;
-};
-
-}  // namespace prim
-
-using Primitive =
-    std::variant<prim::Input, prim::Constant, prim::Known, prim::Iota, prim::Map, prim::View, prim::Reshape, prim::Pad,
-                 prim::Concat, prim::Gather, prim::Reduce, prim::Stored, prim::Conv, prim::PackedConv, prim::MatMul,
-                 prim::Attention, prim::Scores, prim::Readback, prim::Check, prim::Guard, prim::Scatter, prim::Sort,
-                 prim::Compact, prim::Suppress, prim::RoiAlign, prim::If, prim::Else, prim::EndIf, prim::Yield,
-                 prim::Merge, prim::Loop, prim::Repeat, prim::Carried, prim::Recurrence>;
 
 struct Node {
   Primitive primitive;
@@ -276,9 +68,16 @@ struct Node {
   bool is() const {
     return (std::holds_alternative<P>(primitive) || ...);
   }
-  bool is_marker() const { return is<prim::If, prim::Else, prim::EndIf, prim::Loop, prim::Repeat>(); }
+  /// Calls the handler that takes the node's primitive. There is no default, so a missing case fails to compile.
+  template <class Result, class... Handlers>
+  Result dispatch(Handlers&&... handlers) const {
+    return std::visit<Result>(Overloaded{std::forward<Handlers>(handlers)...}, primitive);
+  }
+  const prim::Traits& traits() const;
+  bool is_in(Category category) const { return traits().category == category; }
+  bool is_marker() const { return is_in(Category::kMarker); }
   /// It is a step of a run rather than a tensor.
-  bool is_effect() const { return is_marker() || is<prim::Check, prim::Guard, prim::Readback>(); }
+  bool is_effect() const { return is_marker() || is_in(Category::kHostStep); }
   /// The symbol of the count that it defines, or -1.
   int defined_count() const { return is<prim::Compact, prim::Suppress>() ? shape[0].node()->id : -1; }
   bool is_map(MapOp op) const { return is<prim::Map>() && as<prim::Map>()->op == op; }
@@ -286,6 +85,19 @@ struct Node {
 
 inline DType Value::dtype() const { return node_->dtype; }
 inline const Shape& Value::shape() const { return node_->shape; }
+
+inline bool is_anchor(Value value) { return value->is_in(Category::kAnchor); }
+inline bool is_special(Value value) { return value->is_in(Category::kSpecial); }
+
+/// The operands of a map by `MapOp::kSelect`.
+struct Selection {
+  explicit Selection(const Node& map)
+      : condition(map.inputs.at(0)), if_true(map.inputs.at(1)), if_false(map.inputs.back()) {}
+
+  Value condition;
+  Value if_true;
+  Value if_false;
+};
 
 /// An ONNX node.
 struct Source {

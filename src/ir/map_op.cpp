@@ -1,19 +1,9 @@
 #include "ir/map_op.h"
 
-#include <array>
-
 #include "ir/dispatch.h"
 
 namespace steppe {
 namespace {
-
-constexpr std::array kNames{"cast",  "neg",   "abs",        "bit_not", "floor",  "ceil",    "rint",       "round_tf32",
-                            "sqrt",  "exp",   "expm1",      "log",     "log1p",  "sigmoid", "erf",        "sin",
-                            "cos",   "tan",   "asin",       "acos",    "atan",   "sinh",    "cosh",       "tanh",
-                            "asinh", "acosh", "atanh",      "add",     "sub",    "mul",     "div",        "rem",
-                            "pow",   "min",   "max",        "bit_and", "bit_or", "bit_xor", "shift_left", "shift_right",
-                            "equal", "less",  "less_equal", "select"};
-static_assert(kNames.size() == static_cast<std::size_t>(MapOp::kSelect) + 1);
 
 template <class T>
 T decode(Bits bits) {
@@ -34,8 +24,6 @@ Bits encode(T value, DType dtype) {
 }
 
 }  // namespace
-
-std::string_view name_of(MapOp op) { return kNames.at(static_cast<std::size_t>(op)); }
 
 Bits apply(MapOp op, DType operand, DType result, std::span<const Bits> operands) {
   if (op == MapOp::kSelect) return operands[0] != 0 ? operands[1] : operands[2];

@@ -61,13 +61,83 @@ enum class MapOp : std::uint8_t {
   kSelect,
 };
 
-constexpr int arity(MapOp op) { return op == MapOp::kSelect ? 3 : op >= MapOp::kAdd ? 2 : 1; }
-constexpr bool compares(MapOp op) { return op >= MapOp::kEqual && op <= MapOp::kLessEqual; }
-constexpr bool needs_float(MapOp op) { return op >= MapOp::kFloor && op <= MapOp::kAtanh; }
-constexpr bool needs_bits(MapOp op) { return op == MapOp::kNot || (op >= MapOp::kAnd && op <= MapOp::kShiftRight); }
+struct MapOpTraits {
+  enum class Operands : std::uint8_t { kAny, kFloats, kBits };
 
-/// The name of the operation's function in `scalar_math.h`.
-std::string_view name_of(MapOp op);
+  /// Of the operation's function in `scalar_math.h`.
+  std::string_view name;
+  int arity = 1;
+  Operands operands = Operands::kAny;
+  bool compares = false;
+  /// It takes several instructions.
+  bool is_costly = false;
+};
+
+constexpr MapOpTraits traits_of(MapOp op) {
+  using enum MapOpTraits::Operands;
+  const auto rounding = [](std::string_view name) { return MapOpTraits{.name = name, .operands = kFloats}; };
+  const auto function = [](std::string_view name) {
+    return MapOpTraits{.name = name, .operands = kFloats, .is_costly = true};
+  };
+  const auto binary = [](std::string_view name) { return MapOpTraits{.name = name, .arity = 2}; };
+  const auto bitwise = [](std::string_view name) { return MapOpTraits{.name = name, .arity = 2, .operands = kBits}; };
+  const auto comparison = [](std::string_view name) { return MapOpTraits{.name = name, .arity = 2, .compares = true}; };
+  // clang-format off
+  switch (op) {
+    case MapOp::kCast: return {.name = "cast"};
+    case MapOp::kNeg: return {.name = "neg"};
+    case MapOp::kAbs: return {.name = "abs"};
+    case MapOp::kNot: return {.name = "bit_not", .operands = kBits};
+    case MapOp::kFloor: return rounding("floor");
+    case MapOp::kCeil: return rounding("ceil");
+    case MapOp::kRound: return rounding("rint");
+    case MapOp::kRoundTf32: return rounding("round_tf32");
+    case MapOp::kSqrt: return function("sqrt");
+    case MapOp::kExp: return function("exp");
+    case MapOp::kExpm1: return function("expm1");
+    case MapOp::kLog: return function("log");
+    case MapOp::kLog1p: return function("log1p");
+    case MapOp::kSigmoid: return function("sigmoid");
+    case MapOp::kErf: return function("erf");
+    case MapOp::kSin: return function("sin");
+    case MapOp::kCos: return function("cos");
+    case MapOp::kTan: return function("tan");
+    case MapOp::kAsin: return function("asin");
+    case MapOp::kAcos: return function("acos");
+    case MapOp::kAtan: return function("atan");
+    case MapOp::kSinh: return function("sinh");
+    case MapOp::kCosh: return function("cosh");
+    case MapOp::kTanh: return function("tanh");
+    case MapOp::kAsinh: return function("asinh");
+    case MapOp::kAcosh: return function("acosh");
+    case MapOp::kAtanh: return function("atanh");
+    case MapOp::kAdd: return binary("add");
+    case MapOp::kSub: return binary("sub");
+    case MapOp::kMul: return binary("mul");
+    case MapOp::kDiv: return binary("div");
+    case MapOp::kRem: return binary("rem");
+    case MapOp::kMin: return binary("min");
+    case MapOp::kMax: return binary("max");
+    case MapOp::kAnd: return bitwise("bit_and");
+    case MapOp::kOr: return bitwise("bit_or");
+    case MapOp::kXor: return bitwise("bit_xor");
+    case MapOp::kShiftLeft: return bitwise("shift_left");
+    case MapOp::kShiftRight: return bitwise("shift_right");
+    case MapOp::kEqual: return comparison("equal");
+    case MapOp::kLess: return comparison("less");
+    case MapOp::kLessEqual: return comparison("less_equal");
+    case MapOp::kPow: return {.name = "pow", .arity = 2, .is_costly = true};
+    case MapOp::kSelect: return {.name = "select", .arity = 3};
+  }
+  // clang-format on
+  return {};
+}
+
+constexpr std::string_view name_of(MapOp op) { return traits_of(op).name; }
+constexpr int arity(MapOp op) { return traits_of(op).arity; }
+constexpr bool compares(MapOp op) { return traits_of(op).compares; }
+constexpr bool needs_float(MapOp op) { return traits_of(op).operands == MapOpTraits::Operands::kFloats; }
+constexpr bool needs_bits(MapOp op) { return traits_of(op).operands == MapOpTraits::Operands::kBits; }
 
 /// One operation on host scalars. `operand` is the type of the last operand.
 Bits apply(MapOp op, DType operand, DType result, std::span<const Bits> operands);

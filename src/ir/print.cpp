@@ -1,8 +1,6 @@
 // Expressions and graphs as text.
 #include <fmt/format.h>
 
-#include <array>
-
 #include "base/fail.h"
 #include "ir/graph.h"
 
@@ -76,14 +74,8 @@ class ExprPrinter {
 };
 
 std::string primitive_text(const Node& node) {
-  constexpr std::array kNames{"input",  "constant",  "known",    "iota",      "map",     "view",      "reshape",
-                              "pad",    "concat",    "gather",   "reduce",    "stored",  "conv",      "packed_conv",
-                              "matmul", "attention", "scores",   "readback",  "check",   "guard",     "scatter",
-                              "sort",   "compact",   "suppress", "roi_align", "if",      "else",      "end_if",
-                              "yield",  "merge",     "loop",     "repeat",    "carried", "recurrence"};
-  static_assert(kNames.size() == std::variant_size_v<Primitive>);
   if (const auto* map = node.as<prim::Map>()) return std::string(name_of(map->op));
-  std::string name = kNames.at(node.primitive.index());
+  std::string name(node.traits().name);
   if (const auto* reduce = node.as<prim::Reduce>()) {
     return fmt::format("{}<{} {}>", name, name_of(reduce->op), fmt::join(reduce->axes, ","));
   }

@@ -1,11 +1,9 @@
 #include "measure/recorder.h"
 
 #include <algorithm>
-#include <array>
 
 #include "base/dtype.h"
 #include "measure/timeline.h"
-#include "passes/matrix_units.h"
 #include "profile/summary/operators.h"
 
 namespace steppe {
@@ -16,19 +14,24 @@ struct SpanName {
   const char* label;
 };
 
-/// In the order of Charge::Cause.
-constexpr std::array kSpanNames{
-    SpanName{SpanKind::kKernel, nullptr},
-    SpanName{SpanKind::kHost, "checking inputs"},
-    SpanName{SpanKind::kHost, "launching kernels"},
-    SpanName{SpanKind::kHost, "returning outputs"},
-    SpanName{SpanKind::kCopy, "input copies"},
-    SpanName{SpanKind::kCopy, "output copies"},
-    SpanName{SpanKind::kWait, "readbacks"},
-    SpanName{SpanKind::kWait, "the GPU starting"},
-    SpanName{SpanKind::kWait, "gaps between kernels"},
-    SpanName{SpanKind::kWait, "the GPU signalling its end"},
-};
+SpanName span_name(Charge::Cause cause) {
+  using enum Charge::Cause;
+  // clang-format off
+  switch (cause) {
+    case kKernel: return {SpanKind::kKernel, nullptr};
+    case kPreparing: return {SpanKind::kHost, "checking inputs"};
+    case kLaunching: return {SpanKind::kHost, "launching kernels"};
+    case kFinishing: return {SpanKind::kHost, "returning outputs"};
+    case kInputCopy: return {SpanKind::kCopy, "input copies"};
+    case kOutputCopy: return {SpanKind::kCopy, "output copies"};
+    case kReadback: return {SpanKind::kWait, "readbacks"};
+    case kStart: return {SpanKind::kWait, "the GPU starting"};
+    case kGap: return {SpanKind::kWait, "gaps between kernels"};
+    case kEnd: return {SpanKind::kWait, "the GPU signalling its end"};
+  }
+  // clang-format on
+  return {};
+}
 
 /// Those of its anchor or reduction come first, since they cost the most.
 std::vector<ProfileNode> nodes_of(const Plan& plan, const Kernel& kernel) {
@@ -66,13 +69,9 @@ int Recorder::kernel_index(const RunLog& log, int kernel) {
 }
 
 double Recorder::limit_us(const Plan& plan, const Kernel& kernel, const Work& work) const {
-  double flops = peaks_.float32_flops;
-  if (kernel.kind == Kernel::Kind::kAnchor) {
-    const Target target = plan.target.at(kernel.head->sources);
-    const DType dtype = kernel.head.dtype();
-    if (uses_tensor_cores(dtype, target))
-      flops = operand_bytes(dtype, target) == 2 ? peaks_.float16_flops : peaks_.tf32_flops;
-  }
+  const bool is_product = kernel.kind == Kernel::Kind::kAnchor;
+  const double flops = peaks_.flops(is_product ? kernel.head.dtype() : DType::kFloat32,
+                                    is_product ? plan.target.precision_of(kernel.head->sources) : Precision::kFp32);
   return flops > 0 && peaks_.memory_bytes > 0 ? 1e6 * std::max(work.flops / flops, work.bytes / peaks_.memory_bytes)
                                               : 0;
 }
@@ -99,7 +98,7 @@ void Recorder::add_run(RunLog& log, std::int64_t end, std::string shapes) {
                             work.bytes, limit_us(*log.plan, kernel, work)});
   }
   for (const Charge& charge : charge_time(log, end)) {
-    const SpanName& name = kSpanNames.at(static_cast<std::size_t>(charge.cause));
+    const SpanName name = span_name(charge.cause);
     run.spans.push_back({name.kind, charge.kernel < 0 ? -1 : kernel_index(log, charge.kernel),
                          name.label == nullptr ? -1 : label(name.label), microseconds(charge.start - start),
                          microseconds(charge.end - start)});

@@ -44,17 +44,26 @@ class Counter {
 
   double flops_of(Value value, double elements) {
     const Values& inputs = value->inputs;
-    if (value->is<prim::Map>()) return value->is_map(MapOp::kCast) ? 0 : elements;
-    if (value->is<prim::Reduce>()) return size(inputs[0]);
-    if (value->is<prim::MatMul>()) return 2 * size(value) * extent(inputs[0].dim(-1));
-    if (value->is<prim::Conv>()) return 2 * size(value) * size(inputs[1]) / std::max(extent(inputs[1].dim(0)), 1.0);
-    if (value->is<prim::Recurrence>()) return 2 * size(inputs[0]) * extent(inputs[1].dim(1));
-    if (value->is<prim::Scores>()) return 2 * size(value) * extent(inputs[0].dim(-1));
-    if (value->is<prim::Attention>()) return 2 * size(value) * extent(inputs[2].dim(-2));
-    const auto* conv = value->as<prim::PackedConv>();
-    if (conv == nullptr) return 0;
-    const auto taps = static_cast<double>(conv->window.taps[0] * conv->window.taps[1]);
-    return 2 * size(value) * taps * extent(inputs[0].dim(-1)) / static_cast<double>(conv->groups);
+    const auto product_over = [&](double depth) { return 2 * size(value) * depth; };
+    return value->dispatch<double>(
+        [&](const prim::Map& map) { return map.op == MapOp::kCast ? 0 : elements; },
+        [&](const prim::Reduce&) { return size(inputs[0]); },
+        [&](const OneOf<prim::MatMul, prim::PackedMatMul, prim::Scores> auto&) {
+          return product_over(extent(inputs[0].dim(-1)));
+        },
+        [&](const OneOf<prim::Conv, prim::PackedConv> auto& conv) {
+          const Shape taps(conv.window.taps.begin(), conv.window.taps.end());
+          return product_over(extent(product(taps) * inputs[0].dim(-1)) / static_cast<double>(conv.groups));
+        },
+        [&](const prim::Attention&) { return product_over(extent(inputs[prim::Attention::kValues].dim(-2))); },
+        [&](const prim::Recurrence&) {
+          return 2 * size(inputs[prim::Recurrence::kProjected]) * extent(inputs[prim::Recurrence::kWeight].dim(1));
+        },
+        [](const OneOf<prim::View, prim::Reshape, prim::Pad, prim::Concat, prim::Gather, prim::Scatter, prim::Stored,
+                       prim::Sort, prim::Compact, prim::Suppress, prim::RoiAlign> auto&) { return 0.0; },
+        [](const In<Category::kLeaf, Category::kMarker, Category::kTransfer, Category::kHostStep> auto&) {
+          return 0.0;
+        });
   }
 
   /// An operand of an anchor may be a view of overlapping windows, which is larger than the memory under it.

@@ -1,17 +1,12 @@
 #include <algorithm>
 #include <optional>
 
-#include "passes/matrix_units.h"
 #include "passes/rewriter.h"
 
 namespace steppe {
 namespace {
 
-/// A thread keeps its part of a row of the result in registers.
-constexpr std::int64_t kMaxHeadSize = 128;
 constexpr int kMaxScoreSteps = 16;
-
-bool fits_head(const Dim& size) { return size.is_constant() && size.offset() <= kMaxHeadSize; }
 
 /// Whether it only regroups the batch axes of a stack of matrices.
 bool regroups_batch(Value value) {
@@ -29,11 +24,11 @@ bool is_stack_product(Value value) {
 
 /// Whether it is Where(IsNaN(x), 0, x), which PyTorch puts after a masked softmax for the queries that see no key.
 bool zeroes_nans(Value value) {
-  if (!value->is_map(MapOp::kSelect) || uniform_constant(value->inputs[1]) != 0) return false;
-  const Value x = value->inputs[2];
-  const Value is_nan = value->inputs[0];
-  return is_nan->is_map(MapOp::kNot) && is_nan->inputs[0]->is_map(MapOp::kEqual) &&
-         is_nan->inputs[0]->inputs == Values{x, x} && x.shape() == value.shape();
+  if (!value->is_map(MapOp::kSelect)) return false;
+  const auto [is_nan, replacement, x] = Selection(*value);
+  return uniform_constant(replacement) == 0 && is_nan->is_map(MapOp::kNot) &&
+         is_nan->inputs[0]->is_map(MapOp::kEqual) && is_nan->inputs[0]->inputs == Values{x, x} &&
+         x.shape() == value.shape();
 }
 
 class Matcher {
@@ -41,14 +36,13 @@ class Matcher {
   explicit Matcher(Rewriter& rewriter) : r_(rewriter), b_(rewriter.builder()) {}
 
   Value operator()(Value value) {
-    if (!is_stack_product(value) || !fits_head(value.dim(-1)) || !uses_tensor_cores(value.dtype(), r_.target()))
-      return {};
+    if (!is_stack_product(value) || !has_kernel(value, value.dim(-1))) return {};
     taken_.clear();
     nan_weight_ = {};
     const Value scores = softmax_input(value->inputs[0]);
     Values path;
     if (!scores || !find_product(scores, path) || path.back().dtype() != value.dtype()) return {};
-    if (!may_round(taken_) || !may_round(path)) return {};
+    if (!may_fuse(taken_, value) || !may_fuse(path, value)) return {};
     r_.absorb(taken_);
     r_.absorb(path);
 
@@ -76,17 +70,23 @@ class Matcher {
       if ((*step)->is<prim::Map>()) result = add_map(*step, result, *(step - 1));
     }
     Values inputs{q, k, stacked(r_[value->inputs[1]]), result};
-    // A fifth input, the scalar zero, is what replaces the weights that are NaN.
     if (nan_weight_) inputs.push_back(r_[nan_weight_]);
     return b_.add(prim::Attention{}, std::move(inputs), value.dtype(), value.shape());
   }
 
  private:
-  /// There is no exact attention kernel, so nodes that are kept in float32 stay apart.
-  bool may_round(const Values& values) const {
-    const Target target = r_.target();
-    return std::all_of(values.begin(), values.end(),
-                       [&](Value value) { return uses_tensor_cores(taken_[0].dtype(), target.at(value->sources)); });
+  bool has_kernel(Value product, const Dim& head_size) const {
+    const Target& target = r_.target();
+    return target.accelerator->fuses_attention(product.dtype(), target.precision_of(product->sources), head_size);
+  }
+
+  /// Nodes that are kept in float32 stay apart, unless the kernel has that precision.
+  bool may_fuse(const Values& values, Value attention) const {
+    const Target& target = r_.target();
+    return std::all_of(values.begin(), values.end(), [&](Value value) {
+      return target.accelerator->fuses_attention(attention.dtype(), target.precision_of(value->sources),
+                                                 attention.dim(-1));
+    });
   }
 
   /// An operand of the old `map`, for the same map over `shape`.
@@ -115,7 +115,7 @@ class Matcher {
       users = zeroes_nans(weights) ? 2 : 1;
       if (users == 2) {
         if (!take(weights->inputs[0], 1) || !take(weights->inputs[0]->inputs[0], 1)) return {};
-        nan_weight_ = weights->inputs[1];
+        nan_weight_ = Selection(*weights).if_true;
       }
       weights = weights->inputs.back();
     }
@@ -135,7 +135,7 @@ class Matcher {
   bool find_product(Value value, Values& path) {
     if (path.size() > kMaxScoreSteps || (!path.empty() && !r_.only_user(value))) return false;
     path.push_back(value);
-    if (is_stack_product(value) && fits_head(value->inputs[0].dim(-1))) return true;
+    if (is_stack_product(value) && has_kernel(value, value->inputs[0].dim(-1))) return true;
     if (regroups_batch(value) && find_product(value->inputs[0], path)) return true;
     for (const Value input : value->inputs) {
       if (value->is<prim::Map>() && input.shape() == value.shape() && find_product(input, path)) return true;

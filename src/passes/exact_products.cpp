@@ -69,7 +69,7 @@ bool picks(Value x) {
   x = without_views(x);
   if (x->is_map(MapOp::kDiv))
     return x->inputs[0]->is_map(MapOp::kExp) && without_views(x->inputs[1])->is<prim::Reduce>();
-  if (x->is_map(MapOp::kSelect)) return x->inputs[1]->is_constant && x->inputs[2]->is_constant;
+  if (x->is_map(MapOp::kSelect)) return Selection(*x).if_true->is_constant && Selection(*x).if_false->is_constant;
   return x->is_map(MapOp::kCast) && x->inputs[0].dtype() == DType::kBool;
 }
 

@@ -2,13 +2,14 @@
 #include <unordered_set>
 
 #include "ir/stored_order.h"
-#include "passes/matrix_units.h"
-#include "passes/pack.h"
+#include "passes/rewriter.h"
 
 namespace steppe {
 namespace {
 
 constexpr std::size_t kMaxCpuSpatialAxes = 3;
+/// Of the widest load that a GPU has.
+constexpr int kGpuVectorBytes = 16;
 
 Shape joined(Shape shape, const Shape& more) {
   shape.insert(shape.end(), more.begin(), more.end());
@@ -56,27 +57,28 @@ bool is_shallow(DType dtype, const Dim& depth, const Dim& columns) {
 
 class Lowering {
  public:
-  explicit Lowering(Rewriter& rewriter) : r_(rewriter), b_(rewriter.builder()), on_gpu_(rewriter.target().is_gpu()) {}
+  explicit Lowering(Rewriter& rewriter)
+      : r_(rewriter), b_(rewriter.builder()), gpu_(rewriter.target().accelerator.get()), on_gpu_(gpu_ != nullptr) {}
 
   Value operator()(Value value) {
     if (!value->is<prim::Conv, prim::MatMul>()) return follow_planes(value);
-    const bool widens = value.dtype() == DType::kBfloat16 || (value.dtype() == DType::kFloat16 && !on_gpu_);
-    const DType dtype = widens ? DType::kFloat32 : value.dtype();
+    const DType dtype = has_kernel(value.dtype()) ? value.dtype() : arithmetic_type(value.dtype());
     const Value x = b_.cast(r_[value->inputs[0]], dtype);
     const Value weight = b_.cast(r_[value->inputs[1]], dtype);
     if (on_gpu_ && is_excitation(value)) {
-      const Value filters = r_.reshape(weight, {weight.dim(0), weight.dim(-1)});
-      return r_.reshape(b_.reduce(MapOp::kAdd, r_.reshape(x, {x.dim(0), 1, x.dim(-1)}) * filters, {2}), value.shape());
+      const Value filters = plain_reshape(weight, {weight.dim(0), weight.dim(-1)});
+      return plain_reshape(b_.reduce(MapOp::kAdd, plain_reshape(x, {x.dim(0), 1, x.dim(-1)}) * filters, {2}),
+                           value.shape());
     }
     const auto* conv = value->as<prim::Conv>();
     const Value result =
-        conv != nullptr ? convolve(x, weight, *conv, value.shape()) : multiply(x, weight, value.shape(), true);
+        conv != nullptr ? convolve(x, weight, *conv, value.shape()) : multiply(x, weight, value.shape(), {}, true);
     if (result->is<prim::View>() && conv != nullptr) planar_.insert(value);
     return b_.cast(result, value.dtype());
   }
 
  private:
-  static bool has_kernel(DType dtype) { return dtype == DType::kFloat32 || dtype == DType::kFloat16; }
+  bool has_kernel(DType dtype) const { return on_gpu_ ? gpu_->multiplies(dtype) : dtype == DType::kFloat32; }
 
   /// The maps and transposes after a convolution that left its channels first keep to that order, and so fuse with it.
   Value follow_planes(Value value) {
@@ -102,21 +104,24 @@ class Lowering {
     if (conv.groups > 1 && weight.dim(-1) == 1) return depthwise(x, weight, conv, shape);
     const Dim depth = product(Shape(weight.shape().begin() + 1, weight.shape().end()));
     if (conv.groups == 1 && is_shallow(x.dtype(), depth, shape.back())) return as_product(x, weight, conv, shape);
-    if (const Value packed = packed_conv(r_, x, weight, conv, shape)) return packed;
-    if (on_gpu_ && has_kernel(x.dtype()) && conv.groups == 1) make_vectors(x, weight);
+    if (on_gpu_ && has_kernel(x.dtype())) {
+      if (const Value packed = gpu_->lower_conv({x, weight, shape, r_.precision()}, conv)) return packed;
+      if (conv.groups == 1) make_vectors(x, weight);
+    }
     return as_product(x, weight, conv, shape);
   }
 
   /// A GPU loads the channels as vectors, so they must be innermost in memory, and fill whole vectors.
   void make_vectors(Value& x, Value& weight) {
     const auto order = stored_order(x);
-    const Dim missing = round_up(x.dim(-1), 16 / operand_bytes(x.dtype(), r_.target())) - x.dim(-1);
+    const Dim missing =
+        round_up(x.dim(-1), kGpuVectorBytes / size_of(gpu_->operand_dtype(x.dtype(), r_.precision()))) - x.dim(-1);
     if (missing == 0 && (!order || order->back() == x.rank() - 1)) return;
     const Shape before(x.rank(), 0);
     const Shape after = joined(Shape(x.rank() - 1, 0), {missing});
-    const Value padded = r_.pad(x, before, after, b_.scalar(x.dtype(), 0));
+    const Value padded = plain_pad(x, before, after, b_.scalar(x.dtype(), 0));
     x = b_.add(prim::Stored{}, {padded}, x.dtype(), padded.shape());
-    weight = r_.pad(weight, before, after, b_.scalar(x.dtype(), 0));
+    weight = plain_pad(weight, before, after, b_.scalar(x.dtype(), 0));
   }
 
   /// Too little work for the tensor cores: each thread sums its own window.
@@ -125,7 +130,7 @@ class Lowering {
     const Shape pixels(x.shape().begin(), x.shape().end() - 1);
     if (x.dim(-1) != shape.back()) {
       const Shape repeated = joined(x.shape(), {floor_div(shape.back(), x.dim(-1))});
-      x = r_.reshape(b_.expand(r_.reshape(x, joined(x.shape(), {1})), repeated), joined(pixels, {shape.back()}));
+      x = plain_reshape(b_.expand(plain_reshape(x, joined(x.shape(), {1})), repeated), joined(pixels, {shape.back()}));
     }
     const Value windows = b_.unfold(x, conv.window, b_.scalar(x.dtype(), 0));
     const Shape taps(weight.shape().begin(), weight.shape().end() - 1);
@@ -135,20 +140,22 @@ class Lowering {
       Shape filter_shape = joined(Shape(rank, 1), {taps.begin() + 1, taps.end()});
       filter_shape[1] = taps[0];
       const Value terms =
-          b_.add(prim::Map{MapOp::kMul}, {planes, r_.reshape(weight, filter_shape)}, x.dtype(), planes.shape());
+          b_.add(prim::Map{MapOp::kMul}, {planes, plain_reshape(weight, filter_shape)}, x.dtype(), planes.shape());
       const Value sums = b_.reduce(MapOp::kAdd, terms, axis_range(rank, terms.rank()), /*windowed=*/true);
-      return b_.move_axis(r_.reshape(sums, {planes.shape().begin(), planes.shape().begin() + rank}), 1, rank - 1);
+      return b_.move_axis(plain_reshape(sums, {planes.shape().begin(), planes.shape().begin() + rank}), 1, rank - 1);
     }
     Axes outputs_last = axis_range(1, rank - 1);
     outputs_last.push_back(0);
-    const Value filters = r_.stored_in_order(r_.reshape(weight, taps), outputs_last);
-    const Value terms = b_.add(prim::Map{MapOp::kMul}, {windows, r_.reshape(filters, joined(Shape(rank - 1, 1), taps))},
-                               x.dtype(), windows.shape());
-    return r_.reshape(b_.reduce(MapOp::kAdd, terms, axis_range(rank, terms.rank()), /*windowed=*/true), shape);
+    const Value filters = stored_in_order(plain_reshape(weight, taps), outputs_last);
+    const Value terms =
+        b_.add(prim::Map{MapOp::kMul}, {windows, plain_reshape(filters, joined(Shape(rank - 1, 1), taps))}, x.dtype(),
+               windows.shape());
+    return plain_reshape(b_.reduce(MapOp::kAdd, terms, axis_range(rank, terms.rank()), /*windowed=*/true), shape);
   }
 
   /// A product whose first operand is a view of the windows. A GPU gathers them as it loads.
   Value as_product(Value x, Value weight, const prim::Conv& conv, const Shape& shape) {
+    constexpr prim::MatMul kOfWindows{.is_convolution = true};
     const int rank = x.rank();
     const Value windows = b_.unfold(x, conv.window, b_.scalar(x.dtype(), 0));
     const Value channels_last = b_.move_axis(windows, rank - 1, windows.rank() - 1);
@@ -158,19 +165,21 @@ class Lowering {
       // Windows that do not overlap, as a vision transformer's patches, cost nothing to store.
       const bool are_patches = std::equal(conv.window.taps.begin(), conv.window.taps.end(), conv.window.strides.begin(),
                                           std::less_equal<>());
-      return multiply(r_.reshape(channels_last, joined(pixels, {depth})),
-                      b_.transpose(r_.reshape(weight, {weight.dim(0), depth}), {1, 0}), shape, are_patches);
+      return multiply(plain_reshape(channels_last, joined(pixels, {depth})),
+                      b_.transpose(plain_reshape(weight, {weight.dim(0), depth}), {1, 0}), shape, kOfWindows,
+                      are_patches);
     }
     const Dim rows = product(pixels);
     const Dim outputs = floor_div(weight.dim(0), conv.groups);
     const Value split =
-        r_.reshape(channels_last, {rows, floor_div(depth, weight.dim(-1)), conv.groups, weight.dim(-1)});
-    const Value a = r_.reshape(b_.transpose(split, {2, 0, 1, 3}), {conv.groups, rows, depth});
-    const Value filters = b_.transpose(r_.reshape(weight, {conv.groups, outputs, depth}), {0, 2, 1});
-    return r_.reshape(b_.transpose(multiply(a, filters, {conv.groups, rows, outputs}, false), {1, 0, 2}), shape);
+        plain_reshape(channels_last, {rows, floor_div(depth, weight.dim(-1)), conv.groups, weight.dim(-1)});
+    const Value a = plain_reshape(b_.transpose(split, {2, 0, 1, 3}), {conv.groups, rows, depth});
+    const Value filters = b_.transpose(plain_reshape(weight, {conv.groups, outputs, depth}), {0, 2, 1});
+    return plain_reshape(b_.transpose(multiply(a, filters, {conv.groups, rows, outputs}, kOfWindows, false), {1, 0, 2}),
+                         shape);
   }
 
-  Value multiply(Value a, Value b, const Shape& shape, bool may_pack) {
+  Value multiply(Value a, Value b, const Shape& shape, const prim::MatMul& product, bool may_store_a) {
     const int rank = a.rank();
     if (!has_kernel(a.dtype())) {
       const Value terms = b_.unsqueeze(a, {rank}) * b_.unsqueeze(b, {b.rank() - 2});
@@ -179,32 +188,18 @@ class Lowering {
     if (on_gpu_ && is_shallow(a.dtype(), a.dim(-1), b.dim(-1))) {
       const Shape terms = joined(a.shape(), {b.dim(-1)});
       const Shape matrices = b.rank() == 2 ? Shape(rank - 2, 1) : Shape(b.shape().begin(), b.shape().end() - 2);
-      const Values factors{r_.reshape(a, joined(a.shape(), {1})),
-                           r_.reshape(b, joined(matrices, {1, b.dim(-2), b.dim(-1)}))};
+      const Values factors{plain_reshape(a, joined(a.shape(), {1})),
+                           plain_reshape(b, joined(matrices, {1, b.dim(-2), b.dim(-1)}))};
       const Value products = b_.add(prim::Map{MapOp::kMul}, factors, a.dtype(), terms);
-      return r_.reshape(b_.reduce(MapOp::kAdd, products, {rank - 1}, /*windowed=*/true), shape);
+      return plain_reshape(b_.reduce(MapOp::kAdd, products, {rank - 1}, /*windowed=*/true), shape);
     }
-    if (on_gpu_ && b->is_constant && b.rank() == 2 && may_pack) {
-      const Dim rows = product(Shape(shape.begin(), shape.end() - 1));
-      const prim::Conv pointwise{{{1, 1}, {1, 1}, {1, 1}, {0, 0}, {0, 0}}};
-      const Value packed = packed_conv(r_, r_.reshape(a, {1, 1, rows, a.dim(-1)}),
-                                       r_.reshape(b_.transpose(b, {1, 0}), {b.dim(1), 1, 1, b.dim(0)}), pointwise,
-                                       {1, 1, rows, b.dim(1)});
-      if (packed) return r_.reshape(packed, shape);
-    }
-    if (on_gpu_ && b->is_constant) {
-      // Tensor cores take vectors along the depth, and plain multiply-adds along the columns, if those are whole.
-      const bool uses_cores = uses_tensor_cores(a.dtype(), r_.target());
-      Axes order = axis_range(0, b.rank());
-      if (uses_cores || round_up(b.dim(-1), 4) != b.dim(-1)) std::swap(order[b.rank() - 1], order[b.rank() - 2]);
-      if (uses_cores && operand_bytes(a.dtype(), r_.target()) == 4) b = b_.map(MapOp::kRoundTf32, {b});
-      b = r_.stored_in_order(b, order);
-    }
-    return b_.add(prim::MatMul{}, {a, b}, a.dtype(), shape);
+    return on_gpu_ ? gpu_->lower_matmul({a, b, shape, r_.precision()}, product, may_store_a)
+                   : b_.add(product, {a, b}, a.dtype(), shape);
   }
 
   Rewriter& r_;
   Builder& b_;
+  const Accelerator* gpu_;
   bool on_gpu_;
   std::unordered_set<Value> planar_;
 };

@@ -50,11 +50,11 @@ Value split(Rewriter& r, Value value, std::int64_t chunk) {
   const Dim chunks = ceil_div(length, chunk);
 
   const Value identity = b.known(x.dtype(), {}, {identity_of(reduce.op, x.dtype())});
-  const Value flat = r.reshape(b.transpose(x, order), {rows, length, columns});
-  const Value padded = r.pad(flat, {0, 0, 0}, {0, chunks * chunk - length, 0}, identity);
-  const Value terms = b.cast(r.reshape(padded, {rows, chunks, chunk, columns}), arithmetic_type(x.dtype()));
+  const Value flat = plain_reshape(b.transpose(x, order), {rows, length, columns});
+  const Value padded = plain_pad(flat, {0, 0, 0}, {0, chunks * chunk - length, 0}, identity);
+  const Value terms = b.cast(plain_reshape(padded, {rows, chunks, chunk, columns}), arithmetic_type(x.dtype()));
   const Value total = b.reduce(reduce.op, b.reduce(reduce.op, terms, {2}), {1});
-  return r.reshape(b.cast(total, x.dtype()), value.shape());
+  return plain_reshape(b.cast(total, x.dtype()), value.shape());
 }
 
 }  // namespace

@@ -52,23 +52,4 @@ void Rewriter::absorb(const Values& old) {
   builder_.set_sources(sources_);
 }
 
-Value Rewriter::reshape(Value x, const Shape& shape) {
-  return x.shape() == shape ? x : builder_.add(prim::Reshape{}, {x}, x.dtype(), shape);
-}
-
-Value Rewriter::pad(Value x, const std::vector<Dim>& before, const std::vector<Dim>& after, Value fill) {
-  Shape shape = x.shape();
-  for (int axis = 0; axis < x.rank(); ++axis) shape[axis] = before[axis] + shape[axis] + after[axis];
-  return shape == x.shape() ? x : builder_.add(prim::Pad{before, after}, {x, fill}, x.dtype(), shape);
-}
-
-Value Rewriter::stored_in_order(Value x, const Axes& order) {
-  const Value reordered = builder_.transpose(x, order);
-  const Value stored = builder_.add(prim::Stored{}, {reordered}, x.dtype(), reordered.shape());
-  // Not marked as permuting, or the planner would fold the view of a constant as well.
-  prim::View back{{}, std::vector<Expr>(x.rank())};
-  for (const int source : inverse(order)) back.axes.push_back({source, 1});
-  return builder_.add(std::move(back), {stored}, x.dtype(), x.shape());
-}
-
 }  // namespace steppe

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "ir/builder.h"
+#include "ir/plain_views.h"
 #include "ir/target.h"
 
 namespace steppe {
@@ -19,8 +20,9 @@ class Rewriter {
   std::unique_ptr<Graph> apply(const Rule& rule);
 
   Builder& builder() { return builder_; }
-  /// With the precision that the current node needs.
-  Target target() const { return target_.at(sources_); }
+  const Target& target() const { return target_; }
+  /// What the current node needs.
+  Precision precision() const { return target_.precision_of(sources_); }
   /// What an earlier node of the old graph has become.
   Value operator[](Value old) const { return replacements_[old->id]; }
   const Values& users(Value old) const { return users_[old->id]; }
@@ -28,13 +30,6 @@ class Rewriter {
   Value only_user(Value old) const;
   /// The nodes added from now on stand for these old ones as well as for the current one.
   void absorb(const Values& old);
-
-  // Unlike the builder's, these keep the axes in the order given, and check nothing.
-
-  Value reshape(Value x, const Shape& shape);
-  Value pad(Value x, const std::vector<Dim>& before, const std::vector<Dim>& after, Value fill);
-  /// `x`, computed once and stored with its axes in `order`.
-  Value stored_in_order(Value x, const Axes& order);
 
  private:
   const Graph& from_;

@@ -47,8 +47,9 @@ class Simplifier {
     for (int axis = first; axis < x.rank(); ++axis) weight_order.push_back((*order)[axis] - first);
     weight_order.push_back(x.rank() - first);
     depth.push_back(linear.weight.dim(1));
-    linear.weight = r_.reshape(b_.transpose(r_.reshape(linear.weight, depth), weight_order), linear.weight.shape());
-    linear.flattened = r_.reshape(b_.transpose(x, *order), flat.shape());
+    linear.weight =
+        plain_reshape(b_.transpose(plain_reshape(linear.weight, depth), weight_order), linear.weight.shape());
+    linear.flattened = plain_reshape(b_.transpose(x, *order), flat.shape());
   }
 
   Value small_power(Value power) {
@@ -109,8 +110,8 @@ class Simplifier {
   }
 
   static bool pads_only_space(Value x) {
-    return x->is<prim::Pad>() && uniform_constant(x->inputs[1]) == 0 && x.dim(0) == x->inputs[0].dim(0) &&
-           x.dim(-1) == x->inputs[0].dim(-1);
+    return x->is<prim::Pad>() && uniform_constant(x->inputs[prim::Pad::kFill]) == 0 &&
+           x.dim(0) == x->inputs[0].dim(0) && x.dim(-1) == x->inputs[0].dim(-1);
   }
 
   Rewriter& r_;

@@ -81,20 +81,32 @@ Registers FusedCode::operand_at(Value operand, Sites sites) {
 Registers FusedCode::compute(Value value, const Sites& sites) {
   if (const auto provider = providers_.find(value); provider != providers_.end()) return provider->second(sites);
   if (const Placement* placement = placement_of(value)) return load(*placement, sites);
-  if (value->is<prim::Map>()) return compute_map(value, sites);
-  if (value->is<prim::Known>()) return compute_known(value, sites);
-  if (value->is<prim::Pad>()) return compute_pad(value, sites);
-  if (value->is<prim::Concat>()) return compute_concat(value, sites);
-  if (value->is<prim::Gather>()) return compute_gather(value, sites);
-  if (value->is<prim::Reduce>()) return compute_reduce(value, sites);
-  if (value->is<prim::Stored>()) return at(value->inputs[0], sites);
-  if (const auto* iota = value->as<prim::Iota>()) {
-    Registers registers;
-    for (const Site& site : sites)
-      registers.push_back(writer_.cast(writer_.index(site.index[iota->axis]), value.dtype()));
-    return registers;
-  }
-  expect(value->is<prim::View, prim::Reshape>(), "what a kernel cannot compute in place is stored");
+  const auto unplaced = []() -> Registers {
+    expect(false, "what a kernel cannot compute in place is stored");
+    return {};
+  };
+  return value->dispatch<Registers>(
+      [&](const prim::Map&) { return compute_map(value, sites); },
+      [&](const prim::Known&) { return compute_known(value, sites); },
+      [&](const prim::Pad&) { return compute_pad(value, sites); },
+      [&](const prim::Concat&) { return compute_concat(value, sites); },
+      [&](const prim::Gather&) { return compute_gather(value, sites); },
+      [&](const prim::Reduce&) { return compute_reduce(value, sites); },
+      [&](const prim::Stored&) { return at(value->inputs[0], sites); },
+      [&](const prim::Iota&) { return compute_iota(value, sites); },
+      [&](const OneOf<prim::View, prim::Reshape> auto&) { return compute_view(value, sites); },
+      [&](const OneOf<prim::Input, prim::Constant, prim::Scatter, prim::Scores> auto&) { return unplaced(); },
+      [&](const NeverFused auto&) { return unplaced(); });
+}
+
+Registers FusedCode::compute_iota(Value value, const Sites& sites) {
+  const int axis = value->as<prim::Iota>()->axis;
+  Registers registers;
+  for (const Site& site : sites) registers.push_back(writer_.cast(writer_.index(site.index[axis]), value.dtype()));
+  return registers;
+}
+
+Registers FusedCode::compute_view(Value value, const Sites& sites) {
   Sites inner;
   for (const Site& site : sites) inner.push_back({index_in_input(*value, site.index), site.guard});
   return at(value->inputs[0], inner);
@@ -144,8 +156,8 @@ Registers FusedCode::compute_pad(Value value, const Sites& sites) {
   }
   Registers registers = at(x, inner);
   // A load gives zeros where its guard fails.
-  if (uniform_constant(value->inputs[1]) == 0 && is_loaded(x)) return registers;
-  const Register fill = at(value->inputs[1], {Site{}})[0];
+  if (uniform_constant(value->inputs[prim::Pad::kFill]) == 0 && is_loaded(x)) return registers;
+  const Register fill = at(value->inputs[prim::Pad::kFill], {Site{}})[0];
   for (std::size_t i = 0; i < sites.size(); ++i)
     registers[i] = writer_.apply(MapOp::kSelect, {inside[i], registers[i], fill});
   return registers;
@@ -178,7 +190,8 @@ Registers FusedCode::compute_concat(Value value, const Sites& sites) {
 
 bool FusedCode::is_loaded(Value value) const {
   const auto only_moves = [](Value x) {
-    return x->is<prim::View, prim::Reshape>() || (x->is<prim::Pad>() && uniform_constant(x->inputs[1]) == 0);
+    return x->is<prim::View, prim::Reshape>() ||
+           (x->is<prim::Pad>() && uniform_constant(x->inputs[prim::Pad::kFill]) == 0);
   };
   while (placement_of(value) == nullptr && only_moves(value)) value = value->inputs[0];
   return placement_of(value) != nullptr;

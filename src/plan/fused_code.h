@@ -59,6 +59,8 @@ class FusedCode {
   Registers at(Value value, const Sites& sites);
   Registers operand_at(Value operand, Sites sites);
   Registers compute(Value value, const Sites& sites);
+  Registers compute_iota(Value value, const Sites& sites);
+  Registers compute_view(Value value, const Sites& sites);
   Registers compute_known(Value value, const Sites& sites);
   Registers compute_map(Value value, const Sites& sites);
   Registers compute_pad(Value value, const Sites& sites);

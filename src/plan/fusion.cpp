@@ -7,7 +7,6 @@
 #include "plan/indexing.h"
 #include "plan/operands.h"
 #include "plan/regions.h"
-#include "plan/special.h"
 #include "steppe/interrupt.h"
 
 namespace steppe {
@@ -53,7 +52,7 @@ int work_of(Value value) {
   if (value->is<prim::Reduce>()) return kExpensive;
   const auto* map = value->as<prim::Map>();
   if (map == nullptr) return kCheapWork;
-  return (map->op >= MapOp::kSqrt && needs_float(map->op)) || map->op == MapOp::kPow ? kCheapWork : 1;
+  return traits_of(map->op).is_costly ? kCheapWork : 1;
 }
 
 /// Whether `user` reads elements of its input `position` more than once.
@@ -62,7 +61,7 @@ bool repeats_input(Value user, int position) {
   if (user->is<prim::Map>()) return input.shape() != user.shape();
   if (user->is<prim::Gather>()) return position == 0 || input.shape() != user.shape();
   if (user->is<prim::Scatter>()) return input.shape() != user->inputs.back().shape();
-  if (user->is<prim::Pad>()) return position == 1;
+  if (user->is<prim::Pad>()) return position == prim::Pad::kFill;
   const auto* view = user->as<prim::View>();
   if (view == nullptr || view->permutes) return is_anchor(user) || is_special(user);
   // How far the axes seen so far reach along each of the input's; -1 if that is not known.
@@ -219,8 +218,8 @@ class Fuser {
       if (!keeps_elements) inner.route = Digest().add(use.route).add(value->id).add(i).low;
       inner.repeats = use.repeats || repeats_input(value, i) || value->inputs[i]->scope != value->scope;
       // A product reads each operand once for every tile along the other one, and fastest if it only copies it.
-      inner.is_hot =
-          use.is_hot || value->is<prim::Attention>() || (value->is<prim::MatMul>() && value->inputs[1]->is_constant);
+      inner.is_hot = use.is_hot || value->is<prim::Attention>() ||
+                     (value->is<prim::MatMul>() && value->inputs[prim::MatMul::kB]->is_constant);
       std::vector<Use>& uses = uses_[value->inputs[i]->id];
       if (known_uses_.insert(inner.digest().add(value->inputs[i]->id)).second) uses.push_back(inner);
     }

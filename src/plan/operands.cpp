@@ -8,9 +8,13 @@
 namespace steppe {
 namespace {
 
-constexpr int kScoresInput = 3;
+/// The CPU's kernels take dense tensors.
+OperandLayout layout_of(Value anchor, int input, const Target& target) {
+  return target.is_gpu() ? target.accelerator->layout_of(*anchor, input)
+                         : OperandLayout{.is_direct = true, .is_dense = true};
+}
 
-/// Whether every stride on the way from `base` to `value` is positive, as the copy engine needs.
+/// Whether every stride on the way from `base` to `value` is positive.
 bool only_steps_forward(Value value, Value base) {
   for (; value != base; value = value->inputs[0]) {
     const auto* view = value->as<prim::View>();
@@ -57,14 +61,16 @@ bool magnifies_rounding(const Node& node) {
 }  // namespace
 
 bool reads_directly(Value anchor, int input, const Target& target) {
-  if (anchor->is<prim::Attention>()) return input < kScoresInput;
-  return anchor->is<prim::PackedConv>() || !target.is_gpu();
+  return layout_of(anchor, input, target).is_direct;
 }
 
 DType operand_type(Value anchor, const Target& target) {
-  const bool narrows =
-      target.is_gpu() && target.precision_of(anchor->sources) == Precision::kFp16 && anchor.dtype() == DType::kFloat32;
-  return narrows ? DType::kFloat16 : anchor.dtype();
+  return target.is_gpu() ? target.accelerator->operand_dtype(anchor.dtype(), target.precision_of(anchor->sources))
+                         : anchor.dtype();
+}
+
+DType narrow_type(const Target& target) {
+  return target.is_gpu() ? target.accelerator->operand_dtype(DType::kFloat32, target.precision) : DType::kFloat32;
 }
 
 std::optional<Placement> operand_placement(Value anchor, int input, Value base, const Placement& placement,
@@ -72,23 +78,22 @@ std::optional<Placement> operand_placement(Value anchor, int input, Value base, 
   const Value operand = anchor->inputs[input];
   auto viewed = viewed_placement(operand, base, placement);
   if (!viewed) return std::nullopt;
-  bool usable = operand.dim(-1) == 1 || viewed->strides.back() == 1;
-  if (!target.is_gpu()) {
-    usable = is_dense(*viewed, operand.shape());
-  } else if (anchor->is<prim::PackedConv>()) {
-    const auto aligned = [&](const Expr& elements) {
-      return elements.known_factor() * size_of(operand_type(anchor, target)) % kBufferAlignment == 0;
-    };
-    usable = usable && only_steps_forward(operand, base) && aligned(viewed->offset) &&
-             std::all_of(viewed->strides.begin(), viewed->strides.end() - 1, aligned);
-  }
+  const OperandLayout layout = layout_of(anchor, input, target);
+  const auto aligned = [&](const Expr& elements) {
+    return elements.known_factor() * size_of(operand_type(anchor, target)) % layout.alignment_bytes == 0;
+  };
+  const bool usable = layout.is_dense ? is_dense(*viewed, operand.shape())
+                                      : (operand.dim(-1) == 1 || viewed->strides.back() == 1) &&
+                                            (!layout.steps_forward || only_steps_forward(operand, base)) &&
+                                            aligned(viewed->offset) &&
+                                            std::all_of(viewed->strides.begin(), viewed->strides.end() - 1, aligned);
   return usable ? viewed : std::nullopt;
 }
 
 std::vector<bool> find_narrowable(const Graph& graph, const std::vector<Values>& users, const Target& target) {
   const std::size_t count = graph.nodes.size();
   std::vector<bool> narrowable(count);
-  if (!target.is_gpu() || target.precision != Precision::kFp16) return narrowable;
+  if (narrow_type(target) == DType::kFloat32) return narrowable;
 
   // A tensor that no matrix kernel has rounded yet may be an image in 0..255 or a table of any range, and a long sum
   // may pass the largest half.
@@ -108,16 +113,16 @@ std::vector<bool> find_narrowable(const Graph& graph, const std::vector<Values>&
   for (const Value output : graph.outputs) leads[output->id] = false;
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
     const Value value(&*node);
-    if (target.precision_of(node->sources) != Precision::kFp16) leads[node->id] = false;
+    if (target.precision_of(node->sources) != target.precision) leads[node->id] = false;
     if (node->dtype != DType::kFloat32 || node->is<prim::Readback, prim::Carried>() || accumulates(*node))
       leads[node->id] = false;
     for (const Value user : users[node->id]) {
-      if (target.precision_of(user->sources) != Precision::kFp16) leads[node->id] = false;
+      if (target.precision_of(user->sources) != target.precision) leads[node->id] = false;
       if (is_anchor(user) || user->is<prim::Scores>()) {
-        if (user->is<prim::Attention>() && user->inputs[kScoresInput] == value) leads[node->id] = false;
+        if (user->is<prim::Attention>() && user->inputs[prim::Attention::kScores] == value) leads[node->id] = false;
         continue;
       }
-      const bool is_box = user->is<prim::RoiAlign>() && user->inputs[1] == value;
+      const bool is_box = user->is<prim::RoiAlign>() && user->inputs[prim::RoiAlign::kBoxes] == value;
       if (!leads[user->id] || magnifies_rounding(*user) || is_box) leads[node->id] = false;
       const bool moves = user->is<prim::View, prim::Reshape, prim::Pad, prim::Concat, prim::Stored>();
       if (!moves || !is_operand[user->id]) is_operand[node->id] = false;

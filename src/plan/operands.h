@@ -17,7 +17,9 @@ DType operand_type(Value anchor, const Target& target);
 std::optional<Placement> operand_placement(Value anchor, int input, Value base, const Placement& placement,
                                            const Target& target);
 
-/// For each node, whether the precision lets it be stored as float16 although it is float32.
+/// The type in which the precision may store a float32 tensor.
+DType narrow_type(const Target& target);
+/// For each node, whether it may be stored so.
 std::vector<bool> find_narrowable(const Graph& graph, const std::vector<Values>& users, const Target& target);
 
 }  // namespace steppe

@@ -8,7 +8,6 @@
 #include "base/fail.h"
 #include "plan/indexing.h"
 #include "plan/operands.h"
-#include "plan/special.h"
 #include "steppe/interrupt.h"
 
 namespace steppe {
@@ -39,9 +38,11 @@ class Placer {
 
   Traffic run() {
     for (Kernel& kernel : plan_.kernels) {
-      if (kernel.kind >= Kernel::Kind::kAnchor) kernel.operands.resize(kernel.head->inputs.size());
-      if (kernel.kind == Kernel::Kind::kSpecial && plan_.target.is_gpu())
-        kernel.scratch = add_buffer(DType::kUint8, scratch_bytes(kernel.head));
+      if (is_anchor(kernel.head) || is_special(kernel.head)) kernel.operands.resize(kernel.head->inputs.size());
+      if (const Accelerator* gpu = plan_.target.accelerator.get(); gpu != nullptr && is_special(kernel.head)) {
+        kernel.scratch = add_buffer(DType::kUint8, gpu->scratch_bytes(*kernel.head));
+        kernel.phases = gpu->launches_of(*kernel.head);
+      }
       traffic_.positions.push_back(kernel.root->id);
     }
     traffic_.reads.resize(plan_.kernels.size());
@@ -143,7 +144,7 @@ class Placer {
   }
 
   Placement home_for_readers(Value value) {
-    const DType narrowest = narrowable_[value->id] ? DType::kFloat16 : value.dtype();
+    const DType narrowest = narrowable_[value->id] ? narrow_type(plan_.target) : value.dtype();
     if (value->is<prim::Input, prim::Carried>()) return homes_[value->id].front();
     for (const DType dtype : {value.dtype(), narrowest}) {
       for (const Placement& home : homes_[value->id]) {

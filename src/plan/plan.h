@@ -76,6 +76,8 @@ struct Kernel {
   bool is_setup = false;
   /// The buffer that its phases share, or -1.
   int scratch = -1;
+  /// The most launches that it takes.
+  int phases = 1;
 
   bool scatters() const { return !copies && root->is<prim::Scatter>(); }
   /// The points of an element kernel: those of its root, or of a scatter's updates.

@@ -16,6 +16,12 @@ bool has_effect(const Instruction& instruction) {
   }
 }
 
+bool is_row_control(const Instruction& instruction) {
+  using enum Instruction::Code;
+  const Instruction::Code code = instruction.code;
+  return code == kVariable || code == kAssign || code == kLoop || code == kEndLoop || code == kGroupReduce;
+}
+
 Program without_dead_code(Program program) {
   std::vector<bool> needed(program.size());
   for (auto i = static_cast<Register>(program.size()); i-- > 0;) {

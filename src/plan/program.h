@@ -59,6 +59,10 @@ struct Instruction {
 using Program = std::vector<Instruction>;
 
 bool has_effect(const Instruction& instruction);
+/// Whether it is a variable, a loop or a reduction over threads, which only a GPU's row kernels have.
+bool is_row_control(const Instruction& instruction);
+/// Whether its value follows from its operands and memory alone, so that it may move to any place after them.
+inline bool is_pure(const Instruction& instruction) { return !has_effect(instruction) && !is_row_control(instruction); }
 /// Keeps the instructions that have an effect, and those that they need.
 Program without_dead_code(Program program);
 

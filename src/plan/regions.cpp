@@ -5,7 +5,6 @@
 
 #include "ir/stored_order.h"
 #include "plan/indexing.h"
-#include "plan/special.h"
 #include "steppe/interrupt.h"
 
 namespace steppe {
@@ -86,8 +85,6 @@ class Grower {
 };
 
 }  // namespace
-
-bool is_anchor(Value value) { return value->is<prim::Conv, prim::PackedConv, prim::MatMul, prim::Attention>(); }
 
 bool is_unrolled_reduce(Value value) {
   const auto* reduce = value->as<prim::Reduce>();

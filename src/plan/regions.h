@@ -6,7 +6,6 @@
 
 namespace steppe {
 
-bool is_anchor(Value value);
 /// A reduction over a window small enough for each thread to spell out.
 bool is_unrolled_reduce(Value value);
 

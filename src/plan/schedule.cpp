@@ -5,7 +5,6 @@
 #include <numeric>
 #include <unordered_set>
 
-#include "plan/special.h"
 #include "steppe/interrupt.h"
 
 namespace steppe {
@@ -79,7 +78,7 @@ class StepList {
       launched = 0;
       for (const int index : group) {
         const Kernel& kernel = plan_.kernels[index];
-        if (phase >= (kernel.scratch < 0 ? 1 : phases_of(kernel.head))) continue;
+        if (phase >= kernel.phases) continue;
         Step step{step::Launch{index, launched++ > 0, phase}};
         if (phase == 0) {
           for (const Placement& store : kernel.stores) step.allocates.push_back(store.buffer);
@@ -153,7 +152,7 @@ class StepList {
 
  private:
   int add_chooser(Value branch) {
-    if (!plan_.target.has_conditional_nodes || branch->counted.empty()) return -1;
+    if (!plan_.target.branches_on_device || branch->counted.empty()) return -1;
     plan_.kernels.push_back({.kind = Kernel::Kind::kSpecial, .head = branch, .root = branch, .members = {branch}});
     return static_cast<int>(plan_.kernels.size()) - 1;
   }

@@ -7,7 +7,6 @@
 #include "ir/builder.h"
 #include "plan/buffer_keeper.h"
 #include "plan/named_range.h"
-#include "plan/special.h"
 #include "steppe/interrupt.h"
 
 namespace steppe {
@@ -79,8 +78,7 @@ class Walker {
     if (!machine_.can_index(launch.kernel)) replan_ = Replan{Replan::Reason::kWideIndices};
     if (has_stopped()) return;
     machine_.launch(launch);
-    if (count >= 0 && plan_.target.is_gpu() && launch.phase + 1 == phases_of(kernel.head))
-      frame_.values.await_count(count);
+    if (count >= 0 && plan_.target.is_gpu() && launch.phase + 1 == kernel.phases) frame_.values.await_count(count);
   }
 
   void act(const step::Upload& upload) { machine_.upload(upload.tensor, frame_.addresses[upload.buffer]); }

@@ -6,6 +6,7 @@
 #include "base/system.h"
 #include "cpu/executable.h"
 #include "cuda/backend.h"
+#include "cuda/card.h"
 #include "cuda/jit/precompiler.h"
 #include "onnx/random_key.h"
 #include "session/dry_run.h"
@@ -32,10 +33,11 @@ std::vector<Target> targets_of(const CompileOptions& options) {
   std::vector<Target> targets;
   for (Target& chip : chips) {
     chip.keep_fp32 = options.keep_fp32;
-    chip.multiprocessors = 0;
-    chip.max_parameter_bytes = Target{}.max_parameter_bytes;
-    for (const bool has_conditional_nodes : {true, false}) {
-      chip.has_conditional_nodes = has_conditional_nodes;
+    cuda::Card& card = cuda::detach_card(chip);
+    card.multiprocessors = 0;
+    card.max_parameter_bytes = cuda::kLargeParameterBytes;
+    for (const bool branches_on_device : {true, false}) {
+      chip.branches_on_device = branches_on_device;
       targets.push_back(chip);
     }
   }

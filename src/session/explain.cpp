@@ -156,7 +156,7 @@ Explanation explain(const Model& model, const ExplainOptions& options) {
   const std::vector<NamedTensor> inputs = stand_ins(model.info(), interface, options.shapes);
 
   Explanation explanation;
-  explanation.target = target.is_gpu() ? fmt::format("sm_{}", target.compute_capability) : "cpu";
+  explanation.target = target.is_gpu() ? target.accelerator->name() : "cpu";
   explanation.precision = target.precision;
   for (const NamedTensor& input : inputs) explanation.shapes[input.name] = input.tensor.shape();
 

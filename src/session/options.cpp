@@ -3,27 +3,28 @@
 #include <charconv>
 
 #include "base/fail.h"
+#include "base/spelling.h"
 #include "steppe/device.h"
 #include "steppe/session.h"
 
 namespace steppe {
 namespace {
 
-/// In the order of Precision.
-constexpr std::array<std::string_view, 3> kPrecisionNames{"tf32", "fp32", "fp16"};
+constexpr Spelling<Precision> kPrecisionNames[] = {
+    {Precision::kTf32, "tf32"}, {Precision::kFp32, "fp32"}, {Precision::kFp16, "fp16"}};
 
 }  // namespace
 
 std::string version() { return STEPPE_VERSION; }
 
-std::string_view name_of(Precision precision) { return kPrecisionNames.at(static_cast<std::size_t>(precision)); }
+std::string_view name_of(Precision precision) { return spell(kPrecisionNames, precision); }
 
 Precision parse_precision(std::string_view text) {
-  const auto* found = std::ranges::find(kPrecisionNames, text);
-  if (found == kPrecisionNames.end()) {
+  const std::optional<Precision> found = value_spelled(kPrecisionNames, text);
+  if (!found) {
     fail(ErrorKind::kInvalidArgument, "the precision is {}, but must be tf32, fp32 or fp16", quote(text));
   }
-  return static_cast<Precision>(found - kPrecisionNames.begin());
+  return *found;
 }
 
 std::optional<Device> parse_device(std::string_view text) {

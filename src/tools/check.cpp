@@ -23,8 +23,17 @@ using onnx::NodeProto;
 using Names = std::vector<std::string>;
 using Nodes = std::vector<const NodeProto*>;
 
-/// In the order of Precision.
-constexpr std::array kTolerances{0.01, 0.001, 0.02};
+double default_tolerance(Precision precision) {
+  // clang-format off
+  switch (precision) {
+    case Precision::kFp32: return 0.001;
+    case Precision::kTf32: return 0.01;
+    case Precision::kFp16: return 0.02;
+  }
+  // clang-format on
+  return 0;
+}
+
 /// Of the results that one run brings back.
 constexpr std::int64_t kMostBytesAtOnce = std::int64_t{1} << 29;
 /// Each try at a remedy loads the model again.
@@ -84,7 +93,7 @@ class Checker {
       : model_(model), inputs_(inputs), options_(gpu_options(model, options.session)) {
     result_.device = options_.device.value();
     result_.precision = options_.precision;
-    result_.tolerance = options.tolerance.value_or(kTolerances.at(static_cast<std::size_t>(options_.precision)));
+    result_.tolerance = options.tolerance.value_or(default_tolerance(options_.precision));
     if (!(result_.tolerance >= 0)) {
       fail(ErrorKind::kInvalidArgument, "the tolerance is {}, but must be at least 0", result_.tolerance);
     }

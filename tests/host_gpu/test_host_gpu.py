@@ -9,7 +9,7 @@ import pytest
 from support import ROOT, random_array
 
 KERNEL = """
-#include "hopper_intrinsics.cuh"
+#include "sm90_intrinsics.cuh"
 using namespace steppe;
 struct Parameter {{ TensorMap map; float* in; float* out; }};
 extern "C" __global__ __launch_bounds__(256) void kernel(const Parameter p) {{
@@ -19,6 +19,8 @@ extern "C" __global__ __launch_bounds__(256) void kernel(const Parameter p) {{
   {}
 }}
 """
+OPERAND_TYPES = ROOT / "src/cuda/kernels/operand_types.cuh"
+HEADER = [byref(c_char_p(text)) for text in (OPERAND_TYPES.read_bytes(), OPERAND_TYPES.name.encode())]
 SHARED_BYTES = 16384
 CLUSTER, OVERLAP = 4, 6
 
@@ -72,7 +74,7 @@ class Emulator:
         self.map = aligned.tobytes()
 
     def launch(self, body, source, result, threads=128, blocks=2, attribute=None):
-        program = self.make("nvrtcCreateProgram", KERNEL.format(body).encode(), b"kernel.cu", 0, None, None)
+        program = self.make("nvrtcCreateProgram", KERNEL.format(body).encode(), b"kernel.cu", 1, *HEADER)
         self.call("nvrtcCompileProgram", program, 1, byref(c_char_p(b"-arch=sm_90a")))
         image = ctypes.create_string_buffer(1 << 16)
         self.call("nvrtcGetCUBIN", program, image)
@@ -107,16 +109,16 @@ def test_shuffles_and_barriers(emulator):
     np.testing.assert_array_equal(emulator.run(body, values, 2), values.sum(axis=1))
 
 
-@pytest.mark.parametrize(("dtype", "multiply"), [(np.float16, "multiply_float16"), (np.float32, "multiply_tf32")])
+@pytest.mark.parametrize(("dtype", "multiply"), [(np.float16, "mma_sync<OperandType::kFloat16>"), (np.float32, "mma_sync<OperandType::kTf32>")])
 def test_a_warp_multiplies(emulator, dtype, multiply):
     body = f"""
-        copy_async(shared + 4 * t, p.in + 4 * t, true);
-        copy_async(shared + 128 + 4 * t, p.in + 128 + 4 * t, true);
-        wait_for_copies();
+        cp_async(shared + 4 * t, p.in + 4 * t, true);
+        cp_async(shared + 128 + 4 * t, p.in + 128 + 4 * t, true);
+        cp_async_wait_all();
         __syncwarp();
         unsigned a[4], b[4];
-        load_matrices(a, shared + t % 16 * 8 + t / 16 * 4);
-        load_matrices(b, shared + 128 + t % 8 * 8 + t / 8 % 2 * 4);
+        ldmatrix(a, shared + t % 16 * 8 + t / 16 * 4);
+        ldmatrix(b, shared + 128 + t % 8 * 8 + t / 8 % 2 * 4);
         float sums[4] = {{}};
         {multiply}(sums, a, b[0], b[1]);
         for (int i = 0; i < 4; ++i) p.out[(t / 4 + i / 2 * 8) * 8 + t % 4 * 2 + i % 2] = sums[i];"""
@@ -127,20 +129,20 @@ def test_a_warp_multiplies(emulator, dtype, multiply):
 def test_a_warpgroup_multiplies_what_an_im2col_load_brings(emulator):
     body = """
         const unsigned full = tile + 12288;
-        if (t == 0) init_barrier(full, 1);
+        if (t == 0) mbarrier_init(full, 1);
         __syncthreads();
         if (t == 0) {
-          arrive_expecting(full, 12288);
-          load_pixels(tile, p.map, 0, -1, -1, 0, 2, 1, full);
-          load_bytes(tile + 8192, p.in, 4096, full);
+          mbarrier_arrive_expect_tx(full, 12288);
+          tma_load_im2col(tile, p.map, 0, -1, -1, 0, 2, 1, full);
+          tma_load_bulk(tile + 8192, p.in, 4096, full);
         }
-        await(full, 0);
+        mbarrier_wait(full, 0);
         float sums[16] = {};
         const auto a = tile >> 4 | 64ull << 32 | 1ull << 62;
-        begin_products();
-        for (int k = 0; k < 4; ++k) multiply_async<4, 32>(sums, a + 2 * k, a + 512 + 2 * k);
-        commit_products();
-        wait_for_products<0>();
+        wgmma_fence();
+        for (int k = 0; k < 4; ++k) wgmma<OperandType::kTf32, 32>(sums, a + 2 * k, a + 512 + 2 * k);
+        wgmma_commit();
+        wgmma_wait<0>();
         for (int i = 0; i < 16; ++i)
           p.out[(t / 32 * 16 + t % 32 / 4 + i / 2 % 2 * 8) * 32 + i / 4 * 8 + t % 4 * 2 + i % 2] = sums[i];"""
     image = random_array((3, 5, 7, 24), np.int32).astype(np.float32)
@@ -156,10 +158,10 @@ def test_a_warpgroup_multiplies_what_an_im2col_load_brings(emulator):
 SEND = """
     const unsigned full = tile + 4096;
     const int peer = blockIdx.x ^ 1;
-    if (t == 0) init_barrier(full, 1), arrive_expecting(full, 2048);
+    if (t == 0) mbarrier_init(full, 1), mbarrier_arrive_expect_tx(full, 2048);
     {}
-    send(address_in_peer(tile + 16 * t, peer), p.in[blockIdx.x], 0, 0, t, address_in_peer(full, peer));
-    await(full, 0);
+    store_to_peer(address_in_peer(tile + 16 * t, peer), p.in[blockIdx.x], 0, 0, t, address_in_peer(full, peer));
+    mbarrier_wait(full, 0);
     if (t == 0) p.out[blockIdx.x] = shared[0] + shared[511];"""
 
 
@@ -173,7 +175,7 @@ def test_blocks_of_a_cluster_send_to_each_other(emulator):
     [
         "p.out[t] = shared[t];",
         "shared[t] = 1; p.out[t] = shared[t ^ 64];",
-        "shared[4 * t] = 1; copy_async(shared + 4 * t, p.in, true); p.out[t] = shared[4 * t];",
+        "shared[4 * t] = 1; cp_async(shared + 4 * t, p.in, true); p.out[t] = shared[4 * t];",
     ],
 )
 def test_what_has_not_been_written_yet_reads_as_nan(emulator, body):
@@ -187,7 +189,7 @@ def test_what_has_not_been_written_yet_reads_as_nan(emulator, body):
         ("p.out[0] = shared[4096];", {}, "a load of 4 bytes at shared address 0x4400 is outside"),
         ("p.out[0] = reinterpret_cast<float4*>(p.in + 2)->x;", {}, "is not aligned to 16 bytes"),
         ("float few[4] = {}; p.out[0] = few[t];", {}, "the index 4 is outside its array"),
-        ("if (t == 0) init_barrier(tile, 2); __syncthreads(); await(tile, 0);", {}, "lacks 2 of 2 arrivals"),
+        ("if (t == 0) mbarrier_init(tile, 2); __syncthreads(); mbarrier_wait(tile, 0);", {}, "lacks 2 of 2 arrivals"),
         ("if (t < 16) __syncwarp(); else __syncthreads();", {}, "threads 16 to 127: at barrier 0"),
         (SEND.format("__syncthreads();"), {"attribute": CLUSTER}, "no mbarrier has been initialised"),
         ("", {"threads": 512}, "has 512 threads in a block, and is compiled for 256"),
@@ -203,11 +205,11 @@ def test_mistakes_are_reported(emulator, body, options, message):
 def test_a_kernel_that_starts_early_must_wait_before_it_reads(emulator):
     first, second, third = (emulator.upload(np.full(128, value, np.float32)) for value in (1, 2, 3))
     emulator.launch("p.out[t] = p.in[t];", first, second)
-    emulator.launch("wait_for_previous_kernel(); p.out[t] = p.in[t];", second, third, attribute=OVERLAP)
+    emulator.launch("grid_dependency_wait(); p.out[t] = p.in[t];", second, third, attribute=OVERLAP)
     assert (emulator.download(third, 128) == 1).all()
 
     emulator.launch("p.out[t] = p.in[t];", first, second)
-    emulator.launch("p.out[t] = p.in[t]; wait_for_previous_kernel();", second, third, attribute=OVERLAP)
+    emulator.launch("p.out[t] = p.in[t]; grid_dependency_wait();", second, third, attribute=OVERLAP)
     with pytest.raises(RuntimeError, match=r"race: reads .* has not passed griddepcontrol\.wait"):
         emulator.download(third, 128)
 

@@ -108,8 +108,8 @@ def test_the_cpu_traps_a_wrap_only_when_asked(tmp_path):
     arguments = ["run", tmp_path / "model.onnx", "--input", tmp_path / "x.npz", "--device", "cpu"]
     done = run_program(*arguments, env={"STEPPE_TRAP_WRAPS": "1"})
     assert done.returncode == -signal.SIGABRT and "an index wrapped on its way to a division" in done.stderr
-    assert run_program(*arguments, "-o", tmp_path / "y.npz", env={"STEPPE_TRAP_WRAPS": "0"}).returncode == 0
-    np.testing.assert_array_equal(np.load(tmp_path / "y.npz")["y"], [1] + [0] * 2**16)
+    assert run_program(*arguments, "--output", tmp_path, env={"STEPPE_TRAP_WRAPS": "0"}).returncode == 0
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), [1] + [0] * 2**16)
 
 
 def without_weights(skeleton, folder):

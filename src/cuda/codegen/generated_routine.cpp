@@ -5,22 +5,10 @@
 #include <algorithm>
 #include <bit>
 
-#include "base/parallel.h"
 #include "base/switches.h"
 #include "cuda/codegen/printer.h"
 
 namespace steppe::cuda {
-namespace {
-
-std::unique_ptr<GeneratedRoutine> make_routine(const Plan& plan, const Kernel& kernel) {
-  if (kernel.kind == Kernel::Kind::kElement) return make_element_routine(plan, kernel);
-  if (kernel.kind == Kernel::Kind::kRow) return make_row_routine(plan, kernel);
-  if (kernel.kind == Kernel::Kind::kSpecial) return make_special_routine(plan, kernel);
-  if (kernel.head->is<prim::PackedConv>()) return make_hopper_routine(plan, kernel);
-  return kernel.head->is<prim::Attention>() ? make_attention_routine(plan, kernel) : make_matrix_routine(plan, kernel);
-}
-
-}  // namespace
 
 Divisor divisor_for(std::int64_t value) {
   const auto by = static_cast<std::uint64_t>(std::clamp<std::int64_t>(value, 1, std::numeric_limits<int>::max()));
@@ -28,10 +16,10 @@ Divisor divisor_for(std::int64_t value) {
   return {static_cast<int>(by), static_cast<unsigned>((((std::uint64_t{1} << shift) - by) << 32) / by + 1), shift};
 }
 
-// A target with no count of multiprocessors stands for every card of its chip, any of which may choose another tile.
-// Its routines are only compiled, and keep every variant, as they do when tiles are forced.
 GeneratedRoutine::GeneratedRoutine(const Plan& plan)
-    : target_(plan.target), is_forced_(switches::kTile.number(-1) >= 0 || target_.multiprocessors == 0) {}
+    : card_(card_of(plan.target)),
+      is_forced_(switches::kTile.number(-1) >= 0 || card_.multiprocessors == 0),
+      wide_indices_(plan.target.wide_indices) {}
 
 std::int64_t GeneratedRoutine::forced_tile() const { return is_forced_ ? switches::kTile.number(-1) : -1; }
 
@@ -101,7 +89,7 @@ extern "C" __global__ __launch_bounds__({}) void {}(const __grid_constant__ {} {
 
 }}  // namespace steppe
 )",
-                         parts.header, target_.wide_indices ? "long long" : "int", parts.members, members, support,
+                         parts.header, wide_indices_ ? "long long" : "int", parts.members, members, support,
                          parts.bounds, kind, is_indirect ? "Parameter" : "Arguments", parameter_name(),
                          is_indirect ? "  const Arguments& args = *parameter.arguments;\n" : "", parts.body)});
 }
@@ -111,25 +99,6 @@ void GeneratedRoutine::write_signature(Frame& frame, ArgumentWriter& to) const {
   for (const Slot slot : divisors_) to.append(divisor_for(frame.values[slot]));
   for (const auto& [slot, type] : parameters_)
     write_element(to.place(size_of(type), size_of(type)), type, 0, frame.values[slot]);
-}
-
-std::string product_kind(const Plan& plan, const Kernel& kernel) {
-  const std::vector<int>& sources = kernel.head->sources;
-  const auto convolves = [&](int source) {
-    return plan.graph->sources[source].op_type.find("Conv") != std::string::npos;
-  };
-  return std::any_of(sources.begin(), sources.end(), convolves) ? "conv" : "matmul";
-}
-
-std::vector<std::unique_ptr<Routine>> make_routines(Plan& plan) {
-  std::vector<std::unique_ptr<GeneratedRoutine>> generated(plan.kernels.size());
-  for_each_in_parallel(generated.size(), [&](std::size_t i) { generated[i] = make_routine(plan, plan.kernels[i]); });
-  std::vector<std::unique_ptr<Routine>> routines;
-  for (auto& routine : generated) {
-    routine->bind(plan.shapes);
-    routines.push_back(std::move(routine));
-  }
-  return routines;
 }
 
 }  // namespace steppe::cuda

@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "cuda/card.h"
 #include "cuda/codegen/routine.h"
-#include "cuda/kernels/problems.cuh"
 
 namespace steppe::cuda {
 
@@ -82,7 +82,8 @@ class GeneratedRoutine : public Routine {
   /// From $STEPPE_TILE, or -1. If that is set at load, it may change from run to run.
   std::int64_t forced_tile() const;
 
-  Target target_;
+  Card card_;
+  /// Every tile is compiled, since any may be asked for.
   bool is_forced_;
 
  private:
@@ -106,24 +107,15 @@ class GeneratedRoutine : public Routine {
   };
 
   std::size_t most_argument_bytes() const;
-  bool overflows_parameter() const { return most_argument_bytes() > target_.max_parameter_bytes; }
+  bool overflows_parameter() const { return most_argument_bytes() > card_.max_parameter_bytes; }
   void write_signature(Frame& frame, ArgumentWriter& to) const;
 
+  bool wide_indices_;
   std::vector<Expr> wanted_;
   std::vector<Slot> slots_;
   std::vector<Slot> divisors_;
   std::vector<std::pair<Slot, DType>> parameters_;
   std::size_t signature_room_ = 0;
 };
-
-std::unique_ptr<GeneratedRoutine> make_element_routine(const Plan& plan, const Kernel& kernel);
-std::unique_ptr<GeneratedRoutine> make_row_routine(const Plan& plan, const Kernel& kernel);
-std::unique_ptr<GeneratedRoutine> make_matrix_routine(const Plan& plan, const Kernel& kernel);
-std::unique_ptr<GeneratedRoutine> make_hopper_routine(const Plan& plan, const Kernel& kernel);
-std::unique_ptr<GeneratedRoutine> make_special_routine(const Plan& plan, const Kernel& kernel);
-std::unique_ptr<GeneratedRoutine> make_attention_routine(const Plan& plan, const Kernel& kernel);
-
-/// "conv" if the anchor stands for one of the model's convolutions, or else "matmul".
-std::string product_kind(const Plan& plan, const Kernel& kernel);
 
 }  // namespace steppe::cuda

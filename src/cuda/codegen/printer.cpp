@@ -41,10 +41,24 @@ bool is_inexact(const Instruction& instruction) {
 }  // namespace
 
 std::string_view device_type(DType dtype) {
-  constexpr std::array<std::string_view, 13> kNames{
-      "bool",      "signed char",        "unsigned char", "short",    "unsigned short", "int",   "unsigned",
-      "long long", "unsigned long long", "Float16",       "Bfloat16", "float",          "double"};
-  return kNames.at(static_cast<std::size_t>(dtype));
+  // clang-format off
+  switch (dtype) {
+    case DType::kBool: return "bool";
+    case DType::kInt8: return "signed char";
+    case DType::kUint8: return "unsigned char";
+    case DType::kInt16: return "short";
+    case DType::kUint16: return "unsigned short";
+    case DType::kInt32: return "int";
+    case DType::kUint32: return "unsigned";
+    case DType::kInt64: return "long long";
+    case DType::kUint64: return "unsigned long long";
+    case DType::kFloat16: return "Float16";
+    case DType::kBfloat16: return "Bfloat16";
+    case DType::kFloat32: return "float";
+    case DType::kFloat64: return "double";
+  }
+  // clang-format on
+  return "";
 }
 
 Printer::Printer(const Plan& plan, const Kernel& kernel, const Signature& signature, const Program& program)
@@ -180,7 +194,7 @@ std::string Printer::kernel_body(int early_words) const {
   std::vector<bool> is_early(program_.size());
   const std::vector<bool> must_wait = depends_on(program_, [&](const Instruction& instruction) {
     past_loop = past_loop || instruction.code == Code::kLoop;
-    if (instruction.code != Code::kLoad) return past_loop || instruction.code > Code::kLane;
+    if (instruction.code != Code::kLoad) return past_loop || !is_pure(instruction);
     const Signature::BufferUse& buffer = signature_.buffers[instruction.immediate];
     if (buffer.is_weight) early_words -= static_cast<int>(instruction.width * size_of(buffer.dtype) + 3) / 4;
     return past_loop || !buffer.is_weight || early_words < 0;

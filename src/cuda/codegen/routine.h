@@ -8,41 +8,18 @@
 #include <string>
 #include <vector>
 
+#include "cuda/kernels/launch.cuh"
 #include "plan/plan.h"
 #include "plan/program.h"
 #include "plan/walk.h"
 
 namespace steppe::cuda {
 
-/// The largest parameter of a kernel before CUDA 12.1.
-constexpr int kSmallParameterBytes = 4096;
-
 /// A translation unit for NVRTC. It includes files of `kernels/` by their bare names, and defines one `extern "C"`
 /// kernel, whose only parameter is a struct. Equal texts are compiled once.
 struct KernelSource {
   std::string entry;
   std::string text;
-};
-
-/// The first member of every kernel's parameter. It mirrors `Control` in `kernels/prelude.cuh`.
-struct Control {
-  /// Mapped host memory, zero before a run. A failing kernel stores `failure_base` plus the failure's index there.
-  std::uint32_t* failure = nullptr;
-  /// Null, or two words of device memory, which get the least start and the greatest end of the kernel's blocks, in
-  /// nanoseconds. A block starts when the kernels that it waits for have ended.
-  std::uint64_t* stamps = nullptr;
-  std::uint32_t failure_base = 0;
-  /// The kernel starts without waiting for the one before, and waits for it before it ends. See `step::Launch`.
-  std::uint32_t independent = 0;
-  /// What the next matrix kernel will read, which this one may fetch into L2. A multiple of 16 bytes.
-  const void* next_weights = nullptr;
-  std::uint32_t next_weight_bytes = 0;
-  /// Of a kernel that takes several launches.
-  int phase = 0;
-  /// Mapped host memory, which gets a copy of each count, by symbol.
-  std::int64_t* counts = nullptr;
-  /// For the kernel that chooses a branch: the graph's handle.
-  std::uint64_t condition = 0;
 };
 
 /// One launch, ready for the driver.
@@ -62,8 +39,8 @@ struct Launch {
   bool shares_gpu = false;
 };
 
-/// How a GPU runs one kernel of a plan. On sm_90 and later every kernel may be chained to the one before it by
-/// programmatic dependent launch, except the first after a copy or after the setup steps.
+/// How a GPU runs one kernel of a plan. Where the chip has programmatic dependent launch, every kernel may start before
+/// the one ahead of it has ended, except the first after a copy or after the setup steps.
 class Routine {
  public:
   virtual ~Routine() = default;
@@ -82,6 +59,8 @@ class Routine {
   std::size_t argument_bytes = 0;
   /// The driver takes no parameter of that size, so the kernel reads them from GPU memory.
   bool is_indirect = false;
+  /// The buffer of packed weights that the routine before it may fetch into L2, or -1. See `Control::next_weights`.
+  int packed_weights = -1;
   /// Such as "conv", "matmul", "attention", "row", "element" or "sort".
   std::string kind;
   /// Which implementation serves it, in a few words.

@@ -30,14 +30,14 @@ Program write_epilogue(const Plan& plan, const Kernel& kernel, Signature& signat
 Program extract_addends(Program& epilogue, int lanes) {
   const std::vector<bool> is_late = depends_on(epilogue, is_value);
   std::vector<Registers> users(epilogue.size());
-  Program seed = epilogue;
+  Program addends = epilogue;
   for (Register at = 0; at < epilogue.size(); ++at) {
     for (const Register operand : epilogue[at].operands) users[operand].push_back(at);
-    if (has_effect(seed[at])) seed[at] = {};
+    if (has_effect(addends[at])) addends[at] = {};
   }
   const auto append = [&](Code code, std::int64_t immediate, Registers operands) {
-    seed.push_back({code, DType::kFloat32, MapOp::kAdd, 1, immediate, kAlways, std::move(operands)});
-    return static_cast<Register>(seed.size()) - 1;
+    addends.push_back({code, DType::kFloat32, MapOp::kAdd, 1, immediate, kAlways, std::move(operands)});
+    return static_cast<Register>(addends.size()) - 1;
   };
   const Register zero = append(Code::kConstant, 0, {});
   Registers totals(lanes, zero);
@@ -56,7 +56,7 @@ Program extract_addends(Program& epilogue, int lanes) {
   }
   for (int lane = 0; lane < lanes; ++lane) append(Code::kResult, lane, {totals[lane]});
   epilogue = without_dead_code(std::move(epilogue));
-  return without_dead_code(std::move(seed));
+  return without_dead_code(std::move(addends));
 }
 
 }  // namespace
@@ -78,7 +78,7 @@ std::string print_stage(std::string_view name, const Plan& plan, const Kernel& k
   Printer printer(plan, kernel, signature, program);
   printer.guard_effects("inside");
   const std::vector<bool> is_late = depends_on(
-      program, [](const Instruction& instruction) { return is_value(instruction) || instruction.code > Code::kLane; });
+      program, [](const Instruction& instruction) { return is_value(instruction) || !is_pure(instruction); });
   const std::vector<bool> varies = depends_on(program, [&](const Instruction& instruction) {
     return !has_columns || (instruction.code == Code::kArgument && instruction.immediate == kLineArgument);
   });
@@ -162,11 +162,11 @@ std::string print_epilogue(const Plan& plan, const Kernel& kernel, Signature& si
   return print_stage("Epilogue", plan, kernel, signature, write_epilogue(plan, kernel, signature, stack, lanes));
 }
 
-std::string print_seed_and_epilogue(const Plan& plan, const Kernel& kernel, Signature& signature, const Stack& stack,
-                                    int lanes) {
+std::string print_addends_and_epilogue(const Plan& plan, const Kernel& kernel, Signature& signature, const Stack& stack,
+                                       int lanes) {
   Program epilogue = write_epilogue(plan, kernel, signature, stack, lanes);
-  const Program seed = extract_addends(epilogue, lanes);
-  return print_stage("Seed", plan, kernel, signature, seed) +
+  const Program addends = extract_addends(epilogue, lanes);
+  return print_stage("Addends", plan, kernel, signature, addends) +
          print_stage("Epilogue", plan, kernel, signature, epilogue);
 }
 

@@ -49,9 +49,9 @@ std::string print_extents(const Plan& plan, const Kernel& kernel, Signature& sig
 /// The struct `Epilogue`, which takes the anchor's results and stores the kernel's.
 std::string print_epilogue(const Plan& plan, const Kernel& kernel, Signature& signature, const Stack& stack, int lanes);
 
-/// The same, but a struct `Seed` gives the terms that are added first, such as a bias and a residual. The sums may
+/// The same, but a struct `Addends` gives the terms that are added first, such as a bias and a residual. The sums may
 /// start from them.
-std::string print_seed_and_epilogue(const Plan& plan, const Kernel& kernel, Signature& signature, const Stack& stack,
-                                    int lanes);
+std::string print_addends_and_epilogue(const Plan& plan, const Kernel& kernel, Signature& signature, const Stack& stack,
+                                       int lanes);
 
 }  // namespace steppe::cuda

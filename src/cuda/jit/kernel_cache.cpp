@@ -18,6 +18,7 @@
 #include "base/system.h"
 #include "base/terminal.h"
 #include "base/text.h"
+#include "cuda/chips.h"
 #include "cuda/jit/compiler.h"
 #include "steppe/interrupt.h"
 
@@ -76,7 +77,7 @@ fs::path default_folder() {
 std::vector<std::string> options_for(int compute_capability, const Nvrtc& nvrtc) {
   // Only the "a" target has wgmma. Diagnostic 177 is for unused variables, which generated code has.
   std::vector<std::string> options{
-      fmt::format("-arch=sm_{}{}", compute_capability, compute_capability == 90 ? "a" : ""), "-std=c++17",
+      fmt::format("-arch=sm_{}{}", compute_capability, has_wgmma(compute_capability) ? "a" : ""), "-std=c++17",
       "-default-device", "-diag-suppress=177"};
   // From 12.9 NVRTC would start the driver, to keep a second copy of each cubin in the driver's cache.
   if (nvrtc.version >= 12090) options.emplace_back("-no-cache");

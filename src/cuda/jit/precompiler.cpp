@@ -3,20 +3,21 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "cuda/card.h"
 #include "cuda/jit/kernel_cache.h"
 #include "cuda/jit/nvrtc_library.h"
 
 namespace steppe::cuda {
 
 void Precompiler::add(Plan& plan) {
-  auto& of_chip = sources_[plan.target.compute_capability];
+  auto& of_chip = sources_[card_of(plan.target).compute_capability];
   bool suits_every_driver = true;
   for (const auto& routine : make_routines(plan)) {
     for (const KernelSource& source : routine->sources) of_chip.emplace(source.text, source);
     if (!routine->is_indirect && routine->argument_bytes > kSmallParameterBytes) suits_every_driver = false;
   }
   if (suits_every_driver) return;
-  plan.target.max_parameter_bytes = kSmallParameterBytes;
+  detach_card(plan.target).max_parameter_bytes = kSmallParameterBytes;
   add(plan);
 }
 

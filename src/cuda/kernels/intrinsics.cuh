@@ -1,6 +1,7 @@
 // The instructions that C++ cannot spell, for every chip. Tests that run kernels on the host replace this file.
 #pragma once
 
+#include "operand_types.cuh"
 #include "scalar_math.h"
 
 namespace steppe {
@@ -14,14 +15,14 @@ __device__ __forceinline__ char* shared_memory() {
 __device__ __forceinline__ unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 /// Returns when the kernel before this one has ended and its writes can be seen.
-__device__ __forceinline__ void wait_for_previous_kernel() {
+__device__ __forceinline__ void grid_dependency_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 /// Once each block has called this, the next kernel may start.
-__device__ __forceinline__ void admit_next_kernel() {
+__device__ __forceinline__ void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
@@ -115,7 +116,7 @@ __device__ __forceinline__ float quick_divide(float a, float b) {
 // Asynchronous copies, which are plain ones before sm_80.
 
 /// Copies 16 bytes to shared memory, or writes zeros there and reads nothing unless `valid`.
-__device__ __forceinline__ void copy_async(void* to, const void* from, bool valid) {
+__device__ __forceinline__ void cp_async(void* to, const void* from, bool valid) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
                : "memory");
@@ -124,15 +125,15 @@ __device__ __forceinline__ void copy_async(void* to, const void* from, bool vali
 #endif
 }
 
-/// Waits for all of this thread's `copy_async`.
-__device__ __forceinline__ void wait_for_copies() {
+/// Waits for all of this thread's `cp_async`.
+__device__ __forceinline__ void cp_async_wait_all() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
 }
 
-/// Makes a group of this thread's `copy_async` since the last group.
-__device__ __forceinline__ void commit_copies() {
+/// Makes a group of this thread's `cp_async` since the last group.
+__device__ __forceinline__ void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
@@ -140,7 +141,7 @@ __device__ __forceinline__ void commit_copies() {
 
 /// Waits for all but the last `kPending` groups.
 template <int kPending>
-__device__ __forceinline__ void wait_for_commits() {
+__device__ __forceinline__ void cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 #endif
@@ -149,7 +150,7 @@ __device__ __forceinline__ void wait_for_commits() {
 // Tensor cores, a warp at a time.
 
 /// ldmatrix.x4: lanes 8i to 8i + 7 name the 16-byte rows of matrix i, and lane l gets word l % 4 of its row l / 4.
-__device__ __forceinline__ void load_matrices(unsigned (&words)[4], const void* row) {
+__device__ __forceinline__ void ldmatrix(unsigned (&words)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(shared_address(row))
@@ -157,32 +158,33 @@ __device__ __forceinline__ void load_matrices(unsigned (&words)[4], const void* 
 }
 
 /// The same, with each 8 by 8 matrix of halves transposed.
-__device__ __forceinline__ void load_transposed_matrices(unsigned (&words)[4], const void* row) {
+__device__ __forceinline__ void ldmatrix_trans(unsigned (&words)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(shared_address(row))
                : "memory");
 }
 
-/// mma.m16n8k16 on float16, added to `sums`.
-__device__ __forceinline__ void multiply_float16(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-#if __CUDA_ARCH__ >= 800
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
-      " {%0, %1, %2, %3};"
-#else
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%8}, {%0, %1, %2, %3};"
-      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%6, %7}, {%9}, {%0, %1, %2, %3};"
-#endif
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
+#define STEPPE_MMA_SYNC(instructions)                              \
+  asm(instructions                                                 \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define STEPPE_MMA_M16N8(k, types)                                 \
+  STEPPE_MMA_SYNC("mma.sync.aligned.m16n8" k ".row.col.f32." types \
+                  ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};")
 
-/// mma.m16n8k8 on tf32, added to `sums`. It ignores the low 13 bits of each operand. Needs sm_80.
-__device__ __forceinline__ void multiply_tf32(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
-      " {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+/// Adds a product of 16 rows by 8 columns, over `kMmaKBytes`, to `sums`. In tf32 it ignores each operand's low 13 bits.
+template <OperandType kType>
+__device__ __forceinline__ void mma_sync(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kType == OperandType::kTf32) STEPPE_MMA_M16N8("k8", "tf32.tf32");
+  if constexpr (kType == OperandType::kFloat16) STEPPE_MMA_M16N8("k16", "f16.f16");
+#else
+  static_assert(kType == OperandType::kFloat16);
+  STEPPE_MMA_SYNC(
+      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%8}, {%0, %1, %2, %3};"
+      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%6, %7}, {%9}, {%0, %1, %2, %3};");
+#endif
 }
 
 }  // namespace steppe

@@ -2,51 +2,24 @@
 #pragma once
 
 #include "intrinsics.cuh"
-#include "problems.cuh"
+#include "launch.cuh"
 #include "scalar_math.h"
 
 #define STEPPE_DEVICE __device__ __forceinline__
 
 namespace steppe {
 
-/// Mirrors `Control` in `cuda/codegen/routine.h`.
-struct Control {
-  unsigned* failure;
-  unsigned long long* stamps;
-  unsigned failure_base;
-  unsigned independent;
-  const char* next_weights;
-  unsigned next_weight_bytes;
-  int phase;
-  long long* counts;
-  unsigned long long condition;
-};
-
-/// Before this, a thread may read only weights.
+/// The two sides of programmatic dependent launch. Before this, a thread may read only weights.
 STEPPE_DEVICE void begin_kernel(const Control& control) {
-  if (!control.independent) wait_for_previous_kernel();
-  admit_next_kernel();
+  if (!control.independent) grid_dependency_wait();
+  launch_dependents();
   if (control.stamps != nullptr && threadIdx.x == 0) atomicMin(control.stamps, nanoseconds());
 }
 
 STEPPE_DEVICE void end_kernel(const Control& control) {
   if (threadIdx.x != 0) return;
   if (control.stamps != nullptr) atomicMax(control.stamps + 1, nanoseconds());
-  if (control.independent && blockIdx.x == 0) wait_for_previous_kernel();
-}
-
-/// Shares `count` items among the grid's threads. `body` takes one, and a function to call before it reads anything but
-/// weights.
-template <class Index, class Body>
-STEPPE_DEVICE void for_each_item(const Control& control, Index count, bool has_begun, Body body) {
-  const Index first = static_cast<Index>(blockIdx.x) * blockDim.x + threadIdx.x;
-#pragma unroll 1
-  for (Index item = first; item < count; item += gridDim.x * blockDim.x) {
-    body(item, [&] {
-      if (!has_begun && item == first) begin_kernel(control);
-    });
-  }
-  end_kernel(control);
+  if (control.independent && blockIdx.x == 0) grid_dependency_wait();
 }
 
 /// Runs a generated stage in one go.
@@ -102,14 +75,6 @@ struct Unsigned {
 template <class T>
 struct Unsigned<T, true> {
   using Type = unsigned long long;
-};
-
-struct Float16 {
-  unsigned short bits;
-};
-
-struct Bfloat16 {
-  unsigned short bits;
 };
 
 STEPPE_DEVICE unsigned to_bfloat16(float value) {
@@ -258,16 +223,6 @@ STEPPE_DEVICE bool overflows_float16(const float (&elements)[kCount]) {
 
 /// The tensor cores truncate to tf32. Adding half a step on average makes up for that, and keeps a NaN.
 STEPPE_DEVICE unsigned before_truncation(unsigned word) { return __float_as_uint(__uint_as_float(word) * 1.000352F); }
-
-/// 16 rows by 8 columns, over 32 bytes of halves or of tf32.
-template <bool kIsHalf>
-STEPPE_DEVICE void multiply(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  if constexpr (kIsHalf) {
-    multiply_float16(sums, a, b0, b1);
-  } else {
-    multiply_tf32(sums, a, b0, b1);
-  }
-}
 
 // Good to about 1e-6, where the precision allows it.
 

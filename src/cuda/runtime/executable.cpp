@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "cuda/backend.h"
+#include "cuda/card.h"
 #include "cuda/runtime/gpu_run.h"
 #include "cuda/runtime/weights.h"
 
@@ -86,7 +87,7 @@ OrReplan<std::unique_ptr<Executable>> make_executable(Plan plan, int device, con
 KernelListing list_kernels(Plan& plan, bool compile, const std::filesystem::path& cache_dir) {
   const std::vector<std::unique_ptr<Routine>> routines = make_routines(plan);
   const std::vector<const KernelSource*> sources = distinct_sources(routines);
-  if (compile) KernelCache(plan.target.compute_capability, cache_dir).fetch(sources);
+  if (compile) KernelCache(card_of(plan.target).compute_capability, cache_dir).fetch(sources);
   KernelListing listing;
   listing.compilations = static_cast<std::int64_t>(sources.size());
   for (const auto& routine : routines)

@@ -6,6 +6,7 @@
 
 #include "base/fail.h"
 #include "base/switches.h"
+#include "cuda/card.h"
 #include "plan/index_range.h"
 #include "plan/named_range.h"
 
@@ -15,18 +16,19 @@ namespace {
 /// Half of L2 serves each multiprocessor, and the kernel that runs needs its share.
 constexpr std::int64_t kMostPrefetchedBytes = 10 << 20;
 
-RunSettings read_settings(const Target& target) {
+RunSettings read_settings(const Card& card) {
   RunSettings settings;
   settings.synchronizes_each_launch = switches::kSync.is_on();
-  settings.programmatic_dependent_launch = target.compute_capability >= 90 && !switches::kNoChaining.is_on();
+  settings.programmatic_dependent_launch =
+      card.chip->features.programmatic_dependent_launch && !switches::kNoChaining.is_on();
   settings.uses_graphs = !settings.synchronizes_each_launch && !switches::kNoGraphs.is_on();
   // A range names only what its own thread launches.
   settings.uses_launch_thread =
       !settings.synchronizes_each_launch && !NamedRange::has_tool() && !switches::kNoLaunchThread.is_on();
   settings.poisons_memory = switches::kPoison.is_on();
   settings.forces_tile = switches::kTile.number(-1) >= 0;
-  // Only Hopper's kernel can make room. Elsewhere a second graph would be the same as the first.
-  if (const std::int64_t shared = target.has_hopper_kernels ? switches::kSharedGpu.number(-1) : 0; shared >= 0)
+  // Only the wgmma kernel can make room. Elsewhere a second graph would be the same as the first.
+  if (const std::int64_t shared = card.uses_sm90_kernels ? switches::kSharedGpu.number(-1) : 0; shared >= 0)
     settings.shares_gpu = shared > 0;
   settings.trace_file = switches::kTrace.text();
   return settings;
@@ -35,13 +37,13 @@ RunSettings read_settings(const Target& target) {
 }  // namespace
 
 LoadedPlan::LoadedPlan(Plan made, int device, const std::filesystem::path& cache_dir)
-    : plan(std::move(made)), settings(read_settings(plan.target)) {
+    : plan(std::move(made)), settings(read_settings(card_of(plan.target))) {
   settings.cache_dir = cache_dir;
   load_kernels(device, cache_dir);
   // The driver tells this only of a kernel that is loaded. A whole GPU allows what the target assumed.
-  if (plan.target.has_hopper_kernels && !modules->empty()) {
-    if (const int blocks = largest_cluster(*gpu, *modules->front()); blocks < plan.target.max_cluster_blocks) {
-      plan.target.max_cluster_blocks = blocks;
+  if (card_of(plan.target).uses_sm90_kernels && !modules->empty()) {
+    if (const int blocks = largest_cluster(*gpu, *modules->front()); blocks < card_of(plan.target).max_cluster_blocks) {
+      detach_card(plan.target).max_cluster_blocks = blocks;
       kernels.clear();
       load_kernels(device, cache_dir);
     }
@@ -53,7 +55,7 @@ LoadedPlan::LoadedPlan(Plan made, int device, const std::filesystem::path& cache
 void LoadedPlan::load_kernels(int device, const std::filesystem::path& cache_dir) {
   std::vector<std::unique_ptr<Routine>> routines = make_routines(plan);
   const std::vector<const KernelSource*> sources = distinct_sources(routines);
-  KernelCache cache(plan.target.compute_capability, cache_dir);
+  KernelCache cache(card_of(plan.target).compute_capability, cache_dir);
   modules = std::make_shared<const Modules>(load_modules(device, sources, cache));
   kernels_compiled += cache.compiled();
   gpu = &open_gpu(device);
@@ -87,8 +89,8 @@ void LoadedPlan::analyze_steps() {
       ++launches_per_run;
       if (kernels[launch->kernel].routine->is_indirect) settings.uses_graphs = false;
       if (const int count = plan.kernels[launch->kernel].head->defined_count(); count >= 0) counts.push_back(count);
-      if (const Kernel& kernel = plan.kernels[launch->kernel]; !kernel.copies && kernel.head->is<prim::PackedConv>()) {
-        if (last_product != nullptr) last_product->next_weights = kernel.operands[1].value().buffer;
+      if (const int weights = kernels[launch->kernel].routine->packed_weights; weights >= 0) {
+        if (last_product != nullptr) last_product->next_weights = weights;
         last_product = &kernels[launch->kernel];
       }
       for (const auto& use : kernels[launch->kernel].routine->signature.buffers) is_read[use.buffer] = true;

@@ -6,6 +6,8 @@
 #include <fstream>
 #include <limits>
 
+#include "cuda/card.h"
+
 namespace steppe::cuda {
 namespace {
 
@@ -92,7 +94,7 @@ void Trace::fetch() {
 std::int64_t Trace::host_minus_gpu() {
   if (clock_.empty()) {
     const KernelSource source{"read_clock", kClockSource};
-    KernelCache cache(loaded_.plan.target.compute_capability, loaded_.settings.cache_dir);
+    KernelCache cache(card_of(loaded_.plan.target).compute_capability, loaded_.settings.cache_dir);
     clock_ = load_modules(loaded_.gpu->index, {&source}, cache);
     reading_ = pinned_memory(*loaded_.gpu, sizeof(std::int64_t));
   }

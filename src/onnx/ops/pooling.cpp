@@ -27,7 +27,7 @@ Pool read_pool(Builder& b, OnnxNode& node) {
   const Value x = node.input(0, 3);
   prim::Window window = window_over(node, x, node.integers("kernel_shape"));
   Shape declared_after = window.after;
-  const bool pads_to_fit = auto_pad_of(node) > AutoPad::kValid;
+  const bool pads_to_fit = auto_pad_of(node) == AutoPad::kSameUpper || auto_pad_of(node) == AutoPad::kSameLower;
   const bool rounds_up = node.flag("ceil_mode") && !pads_to_fit;
   for (int axis = 0; !rounds_up && !pads_to_fit && axis < window.taps.size(); ++axis) {
     window.after[axis] = window.after[axis] + overhang_of_short_input(b, node, x.dim(axis + 2), window, axis);

@@ -15,7 +15,8 @@ namespace {
 
 using State = Diff::State;
 
-constexpr const char* kVerdictKeys[] = {"same", "slower", "faster"};
+constexpr Spelling<Verdict> kVerdictKeys[] = {
+    {Verdict::kSame, "same"}, {Verdict::kSlower, "slower"}, {Verdict::kFaster, "faster"}};
 
 std::string headline(const State& state) {
   const std::string times = fmt::format("{} to {}", format_time(state.wall.before()), format_time(state.wall.after()));
@@ -50,7 +51,7 @@ JsonWriter& write_times(JsonWriter& json, const Change& change) {
 }
 
 void write_diff(JsonWriter& json, const State& state) {
-  json.open('{').member("verdict", kVerdictKeys[static_cast<int>(state.verdict)]).member("summary", headline(state));
+  json.open('{').member("verdict", spell(kVerdictKeys, state.verdict)).member("summary", headline(state));
   json.line().member("change_percent", state.change_percent).member("needs_more_runs", state.needs_more_runs);
   json.member("matched_percent", 100 * state.matched_share);
   for (int side = 0; side < 2; ++side) {

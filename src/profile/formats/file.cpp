@@ -16,10 +16,10 @@ namespace {
 constexpr int kVersion = 1;
 
 template <class Enum, std::size_t kCount>
-Enum read_word(JsonReader& json, const std::array<const char*, kCount>& words) {
-  const auto found = std::ranges::find(words, json.string());
-  if (found == words.end()) json.fail_here(fmt::format("a word such as \"{}\"", words[0]));
-  return static_cast<Enum>(found - words.begin());
+Enum read_word(JsonReader& json, const Spelling<Enum> (&words)[kCount]) {
+  const std::optional<Enum> found = value_spelled(words, json.string());
+  if (!found) json.fail_here(fmt::format("a word such as \"{}\"", words[0].text));
+  return *found;
 }
 
 void read_into(JsonReader& json, int& field) { field = json.integer(); }

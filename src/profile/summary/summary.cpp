@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/fail.h"
+#include "base/spelling.h"
 #include "base/text.h"
 #include "profile/summary/operators.h"
 #include "profile/summary/words.h"
@@ -97,9 +98,10 @@ void sample_overheads(Summary& summary) {
       labelled.try_emplace({span.kind, span.label}, count).first->second[i] += span.end_us - span.start_us;
     }
   }
-  constexpr const char* kUnlabelled[] = {"", "copies", "waits", "host"};
+  constexpr Spelling<SpanKind> kUnlabelled[] = {
+      {SpanKind::kKernel, ""}, {SpanKind::kCopy, "copies"}, {SpanKind::kWait, "waits"}, {SpanKind::kHost, "host"}};
   for (auto& [key, samples] : labelled) {
-    const std::string label = key.second >= 0 ? profile.labels[key.second] : kUnlabelled[static_cast<int>(key.first)];
+    const std::string label = key.second >= 0 ? profile.labels[key.second] : spell(kUnlabelled, key.first);
     summary.overheads.push_back({key.first, label, std::move(samples)});
   }
   const char* label = profile.engine == Engine::kOnnxRuntime ? "between the nodes" : "unexplained";

@@ -36,10 +36,11 @@ std::string describe_engine(const Profile& profile) {
     const auto found = profile.environment.find(key);
     return found == profile.environment.end() || found->second.empty() ? "" : lead + printable(found->second);
   };
-  constexpr const char* kNames[] = {"Steppe", "ONNX Runtime", "TensorRT"};
+  constexpr Spelling<Engine> kNames[] = {
+      {Engine::kSteppe, "Steppe"}, {Engine::kOnnxRuntime, "ONNX Runtime"}, {Engine::kTensorRt, "TensorRT"}};
   std::string place = entry(" on ", "gpu");
   if (place.empty()) place = std::ranges::any_of(profile.kernels, &ProfileKernel::on_gpu) ? " on a GPU" : " on the CPU";
-  return kNames[static_cast<int>(profile.engine)] + entry(" ", "version") + place + entry(" in ", "precision");
+  return spell(kNames, profile.engine) + entry(" ", "version") + place + entry(" in ", "precision");
 }
 
 std::string format_time(double us) {

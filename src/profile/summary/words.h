@@ -1,19 +1,21 @@
 // How reports spell figures and names. Every name comes out safe for a terminal.
 #pragma once
 
-#include <array>
 #include <string>
 #include <vector>
 
+#include "base/spelling.h"
 #include "steppe/profile.h"
 
 namespace steppe::profiling {
 
 /// The enumerators as JSON spells them.
-inline constexpr std::array<const char*, 3> kEngineKeys = {"steppe", "onnxruntime", "tensorrt"};
-inline constexpr std::array<const char*, 4> kSpanKindKeys = {"kernel", "copy", "wait", "host"};
-inline const char* key_of(Engine engine) { return kEngineKeys[static_cast<int>(engine)]; }
-inline const char* key_of(SpanKind kind) { return kSpanKindKeys[static_cast<int>(kind)]; }
+inline constexpr Spelling<Engine> kEngineKeys[] = {
+    {Engine::kSteppe, "steppe"}, {Engine::kOnnxRuntime, "onnxruntime"}, {Engine::kTensorRt, "tensorrt"}};
+inline constexpr Spelling<SpanKind> kSpanKindKeys[] = {
+    {SpanKind::kKernel, "kernel"}, {SpanKind::kCopy, "copy"}, {SpanKind::kWait, "wait"}, {SpanKind::kHost, "host"}};
+inline const char* key_of(Engine engine) { return spell(kEngineKeys, engine); }
+inline const char* key_of(SpanKind kind) { return spell(kSpanKindKeys, kind); }
 
 /// "kernel", "node" or "layer".
 const char* unit_of(Engine engine);

@@ -1,16 +1,18 @@
 // The host's version of src/cuda/kernels/intrinsics.cuh.
 #pragma once
 
+#include "operand_types.cuh"
+
 namespace steppe {
 
 inline char* shared_memory() { return static_cast<char*>(host_gpu::dynamic_shared()); }
 inline unsigned shared_address(const void* pointer) { return host_gpu::to_shared_address(pointer); }
 
-inline void wait_for_previous_kernel() {
+inline void grid_dependency_wait() {
   if (__CUDA_ARCH__ >= 900) host_gpu::wait_for_prerequisite_grids();
 }
 
-inline void admit_next_kernel() {
+inline void launch_dependents() {
   if (__CUDA_ARCH__ >= 900) host_gpu::let_dependent_grids_start();
 }
 
@@ -44,7 +46,7 @@ inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 inline float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float quick_divide(float a, float b) { return a / b; }
 
-inline void copy_async(void* to, const void* from, bool valid) {
+inline void cp_async(void* to, const void* from, bool valid) {
   if (__CUDA_ARCH__ >= 800) {
     host_gpu::start_copy(to, valid ? from : nullptr);
   } else {
@@ -52,27 +54,26 @@ inline void copy_async(void* to, const void* from, bool valid) {
   }
 }
 
-inline void commit_copies() { host_gpu::commit_copies(); }
+inline void cp_async_commit() { host_gpu::commit_copies(); }
 
 template <int kPending>
-void wait_for_commits() {
+void cp_async_wait() {
   host_gpu::finish_copies(kPending);
 }
 
-inline void wait_for_copies() { commit_copies(), wait_for_commits<0>(); }
+inline void cp_async_wait_all() { cp_async_commit(), cp_async_wait<0>(); }
 
-inline void load_matrices(unsigned (&words)[4], const void* row) { host_gpu::load_fragments(words, row, false); }
+inline void ldmatrix(unsigned (&words)[4], const void* row) { host_gpu::load_fragments(words, row, false); }
 
-inline void load_transposed_matrices(unsigned (&words)[4], const void* row) {
-  host_gpu::load_fragments(words, row, true);
+inline void ldmatrix_trans(unsigned (&words)[4], const void* row) { host_gpu::load_fragments(words, row, true); }
+
+constexpr host_gpu::Operand emulated(OperandType type) {
+  return type == OperandType::kTf32 ? host_gpu::Operand::kTf32 : host_gpu::Operand::kHalf;
 }
 
-inline void multiply_float16(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  host_gpu::warp_mma(host_gpu::Operand::kHalf, sums, a, b0, b1);
-}
-
-inline void multiply_tf32(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  host_gpu::warp_mma(host_gpu::Operand::kTf32, sums, a, b0, b1);
+template <OperandType kType>
+void mma_sync(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  host_gpu::warp_mma(emulated(kType), sums, a, b0, b1);
 }
 
 }  // namespace steppe

@@ -3,10 +3,11 @@
 
 #include <algorithm>
 
-#include "cuda/codegen/generated_routine.h"
 #include "cuda/codegen/printer.h"
 #include "cuda/codegen/stage.h"
+#include "cuda/kernels/element/element_problem.cuh"
 #include "cuda/kernels/element/transposition.h"
+#include "cuda/kernels/families.h"
 #include "ir/stored_order.h"
 #include "plan/fused_code.h"
 #include "plan/index_math.h"
@@ -60,19 +61,19 @@ class ElementRoutine final : public GeneratedRoutine {
                       is_counted_ ? "measure<Extents, 1>(args).values[0], true" : "args.problem.threads, false",
                       variant == 1 ? "  const Index a1 = take_remainder(a0, args.problem.inner);\n" : "",
                       Printer(plan, kernel, signature, programs[variant]).kernel_body(early_words));
-      add_source({"prelude.cuh", "ElementProblem problem;", support, fmt::to_string(2 * kBlock), body});
+      add_source({"element.cuh", "ElementProblem problem;", support, fmt::to_string(2 * kBlock), body});
     }
   }
 
   bool prepare(Frame& frame, const Control& control, Launch& launch) const override {
     launch.variant = 0;
     if (threads_.size() > 1) {
-      const bool is_busy = get(frame, threads_[1]) >= kBusyThreads * target_.multiprocessors;
+      const bool is_busy = get(frame, threads_[1]) >= kBusyThreads * card_.multiprocessors;
       launch.variant = static_cast<int>(is_forced_ ? forced_tile() % 2 : is_busy);
     }
     const ElementProblem problem{most(frame, threads_[launch.variant]), inner_};
     if (problem.threads == 0) return false;
-    const std::int64_t cap = kMaxBlocks / (is_counted_ ? 2 : 1) * target_.multiprocessors;
+    const std::int64_t cap = kMaxBlocks / (is_counted_ ? 2 : 1) * card_.multiprocessors;
     const unsigned block = problem.threads > cap * kBlock / 2 ? 2 * kBlock : kBlock;
     const std::int64_t parts = divide_up(problem.threads, block);
     launch.grid = {static_cast<unsigned>(divide_up(parts, divide_up(parts, cap))), 1, 1};
@@ -171,8 +172,9 @@ class ElementRoutine final : public GeneratedRoutine {
 
 }  // namespace
 
-std::unique_ptr<GeneratedRoutine> make_element_routine(const Plan& plan, const Kernel& kernel) {
-  return std::make_unique<ElementRoutine>(plan, kernel);
+const KernelFamily& element_family() {
+  static const FamilyOf<ElementRoutine> kFamily;
+  return kFamily;
 }
 
 }  // namespace steppe::cuda

@@ -5,9 +5,10 @@
 
 #include "cell_math.h"
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#include "hopper_intrinsics.cuh"
+#include "sm90_intrinsics.cuh"
 #endif
 #include "prelude.cuh"
+#include "recurrence_layout.cuh"
 
 namespace steppe {
 
@@ -80,7 +81,7 @@ class Recurrence {
       reinterpret_cast<float*>(hidden(0))[i] = row() < batch_ ? read<Initial>(0, direction_ * kWidth + i / kRows) : 0;
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     if constexpr (kBlocks > 1) {
-      if (threadIdx.x < 2) init_barrier(barrier(threadIdx.x), 1), publish_barriers();
+      if (threadIdx.x < 2) mbarrier_init(barrier(threadIdx.x), 1), fence_mbarrier_init();
       __syncthreads();
       cluster_arrive();
       cluster_wait();
@@ -126,7 +127,7 @@ class Recurrence {
       }
     } else {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-      if (threadIdx.x == 0) arrive_expecting(barrier(side), kUnits * kBlocks * 16);
+      if (threadIdx.x == 0) mbarrier_arrive_expect_tx(barrier(side), kUnits * kBlocks * 16);
 #pragma unroll
       for (int cell = 0; cell < kCells; ++cell) {
         float rows[kRows];
@@ -134,11 +135,11 @@ class Recurrence {
         for (int i = 0; i < kRows; ++i)
           rows[i] = __shfl_sync(~0U, states[cell].hidden, threadIdx.x % 32 / kRows * kRows + i);
         for (int peer = threadIdx.x % kRows; peer < kBlocks && own_unit(cell) < kUnits; peer += kRows) {
-          send(address_in_peer(shared_address(hidden(side) + first_unit_ + own_unit(cell)), peer), rows[0], rows[1],
-               rows[2], rows[3], address_in_peer(barrier(side), peer));
+          store_to_peer(address_in_peer(shared_address(hidden(side) + first_unit_ + own_unit(cell)), peer), rows[0],
+                        rows[1], rows[2], rows[3], address_in_peer(barrier(side), peer));
         }
       }
-      await(barrier(side), done / 2 % 2);
+      mbarrier_wait(barrier(side), done / 2 % 2);
 #endif
     }
     __syncthreads();

@@ -5,9 +5,10 @@
 #include <algorithm>
 #include <bit>
 
-#include "cuda/codegen/generated_routine.h"
 #include "cuda/codegen/printer.h"
 #include "cuda/codegen/stage.h"
+#include "cuda/kernels/families.h"
+#include "cuda/kernels/reduce/row_problem.cuh"
 
 namespace steppe::cuda {
 namespace {
@@ -204,7 +205,7 @@ class RowRoutine final : public GeneratedRoutine {
     launch.grid = {static_cast<unsigned>(divide_up(problem.items, block / problem.group)), 1, 1};
     launch.block = {block, 1, 1};
     launch.cluster = 1;
-    launch.shared_bytes = slots_ * (block / 32) * inner_ * 8;
+    launch.shared_bytes = slots_ * row_slot_bytes(static_cast<int>(block), inner_);
     write_arguments(frame, control, launch, problem);
     return true;
   }
@@ -220,8 +221,9 @@ class RowRoutine final : public GeneratedRoutine {
 
 }  // namespace
 
-std::unique_ptr<GeneratedRoutine> make_row_routine(const Plan& plan, const Kernel& kernel) {
-  return std::make_unique<RowRoutine>(plan, kernel);
+const KernelFamily& row_family() {
+  static const FamilyOf<RowRoutine> kFamily;
+  return kFamily;
 }
 
 }  // namespace steppe::cuda

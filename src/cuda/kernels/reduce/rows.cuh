@@ -2,6 +2,7 @@
 #pragma once
 
 #include "prelude.cuh"
+#include "row_problem.cuh"
 
 namespace steppe {
 
@@ -27,7 +28,7 @@ struct Team {
     if (size <= 32) return value;
     const int lane = threadIdx.x % 32;
     const int warps = size / 32;
-    T* totals = reinterpret_cast<T*>(shared_memory() + slot * (blockDim.x / 32) * inner * 8);
+    T* totals = reinterpret_cast<T*>(shared_memory() + slot * row_slot_bytes(blockDim.x, inner));
     if (lane < inner) totals[threadIdx.x / 32 * inner + lane] = value;
     __syncthreads();
     totals += threadIdx.x / size * warps * inner;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "box_math.h"
-#include "prelude.cuh"
+#include "element.cuh"
 
 namespace steppe {
 

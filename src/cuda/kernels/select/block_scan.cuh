@@ -2,11 +2,12 @@
 #pragma once
 
 #include "prelude.cuh"
+#include "select_layout.cuh"
 
 namespace steppe {
 
 /// Returns the sum of `own` over the threads before this one, and leaves that over the whole block in `total`.
-/// It uses the first 32 elements of shared memory.
+/// It uses the first `kScanTotals` elements of shared memory.
 template <class T, int kWarps = 32>
 STEPPE_DEVICE T sum_before(T own, T& total) {
   const int lane = threadIdx.x % 32;

@@ -22,18 +22,12 @@ STEPPE_DEVICE auto ordered_bits(T value) {
   }
 }
 
-/// No two entries of a row are equal, which makes the sort stable.
 template <class Word>
-struct alignas(2 * sizeof(Word)) SortEntry {
-  Word place;
-  Word key;
-
-  STEPPE_DEVICE bool operator<(const SortEntry& other) const {
-    if constexpr (sizeof(Word) == 8) return key < other.key || (key == other.key && place < other.place);
-    return (static_cast<unsigned long long>(key) << 32 | place) <
-           (static_cast<unsigned long long>(other.key) << 32 | other.place);
-  }
-};
+STEPPE_DEVICE bool operator<(const SortEntry<Word>& a, const SortEntry<Word>& b) {
+  if constexpr (sizeof(Word) == 8) return a.key < b.key || (a.key == b.key && a.place < b.place);
+  return (static_cast<unsigned long long>(a.key) << 32 | a.place) <
+         (static_cast<unsigned long long>(b.key) << 32 | b.place);
+}
 
 /// For a small k and many rows: `kGroup` threads read a row once, and each keeps its first `kCount` in registers.
 template <class T, bool kDescending, int kCount, int kGroup, class Arguments, class Extents, class Keys, class Result>
@@ -79,8 +73,8 @@ STEPPE_DEVICE void pick_first(const Arguments& args) {
   end_kernel(args.control);
 }
 
-/// A block has `kRun` / 2 threads. `Extents` gives the rows, their length and k.
-template <class T, bool kDescending, int kRun, int kFanIn, class Arguments, class Extents, class Keys, class Result>
+/// `Extents` gives the rows, their length and k.
+template <class T, bool kDescending, class Arguments, class Extents, class Keys, class Result>
 class Sort {
  public:
   static STEPPE_DEVICE void run(const Arguments& args) {
@@ -108,7 +102,7 @@ class Sort {
 
   /// The length of each run's head, or k if that is less.
   STEPPE_DEVICE int* heads(int phase, Index row) const {
-    return reinterpret_cast<int*>(runs(1, rows_)) + (phase % 2 * rows_ + row) * ((length_ - 1) / kRun + 1);
+    return reinterpret_cast<int*>(runs(1, rows_)) + (phase % 2 * rows_ + row) * ((length_ - 1) / kSortRun + 1);
   }
 
   STEPPE_DEVICE void put(int phase, bool is_last, Index row, Index first, Index rank, const Entry& entry) const {
@@ -136,7 +130,7 @@ class Sort {
 
   static STEPPE_DEVICE int size_for(Index length) {
     int size = 2;
-    while (size < length && size < kRun) size *= 2;
+    while (size < length && size < kSortRun) size *= 2;
     return size;
   }
 
@@ -144,28 +138,29 @@ class Sort {
   static STEPPE_DEVICE int store_head_first(Entry* entries, const Entry (&own)[2]) {
     const bool in_head[] = {own[0].key < kTail, own[1].key < kTail};
     int totals = 0;  // A count for each half of the run, in 16 bits.
-    const int before = sum_before<int, kRun / 64>(in_head[0] + (in_head[1] << 16), totals);
+    const int before = sum_before<int, kSortRun / 64>(in_head[0] + (in_head[1] << 16), totals);
     const int head = (totals & 0xffff) + (totals >> 16);
     const int earlier[] = {before & 0xffff, (totals & 0xffff) + (before >> 16)};
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      entries[in_head[half] ? earlier[half] : head + half * kRun / 2 + threadIdx.x - earlier[half]] = own[half];
+      entries[in_head[half] ? earlier[half] : head + half * kSortRun / 2 + threadIdx.x - earlier[half]] = own[half];
     return head;
   }
 
   /// Short rows share a block.
   STEPPE_DEVICE void order_runs() const {
-    Entry* entries = reinterpret_cast<Entry*>(shared_memory() + 32 * sizeof(int));
+    Entry* entries = reinterpret_cast<Entry*>(shared_memory() + kSortEntriesOffset);
     const int size = size_for(length_);
-    const Index runs_in_row = (length_ + kRun - 1) / kRun;
+    const Index runs_in_row = (length_ + kSortRun - 1) / kSortRun;
     const Index all = rows_ * runs_in_row;
-    for (Index task = static_cast<Index>(blockIdx.x) * (kRun / size); task < all; task += gridDim.x * (kRun / size)) {
+    for (Index task = static_cast<Index>(blockIdx.x) * (kSortRun / size); task < all;
+         task += gridDim.x * (kSortRun / size)) {
       const auto for_own_slots = [&](auto visit) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const int slot = half * kRun / 2 + threadIdx.x;
+          const int slot = half * kSortRun / 2 + threadIdx.x;
           const Index run = task + slot / size;
-          const Index first = run % runs_in_row * kRun;
+          const Index first = run % runs_in_row * kSortRun;
           visit(half, run / runs_in_row, first, slot % size, run < all && slot % size < length_ - first);
         }
       };
@@ -177,33 +172,33 @@ class Sort {
         own[half] =
             exists ? Entry{static_cast<Word>(first + i), kDescending ? ~bits : bits} : Entry{~Word{0}, ~Word{0}};
       });
-      int head = kRun;
-      if (size == kRun) {
+      int head = kSortRun;
+      if (size == kSortRun) {
         head = store_head_first(entries, own);
         if (runs_in_row > 1 && threadIdx.x == 0)
           heads(0, task / runs_in_row)[task % runs_in_row] = min(static_cast<Index>(head), k_);
       } else {
-        entries[threadIdx.x] = own[0], entries[kRun / 2 + threadIdx.x] = own[1];
+        entries[threadIdx.x] = own[0], entries[kSortRun / 2 + threadIdx.x] = own[1];
       }
       __syncthreads();
       order(entries, min(size, size_for(head)), size_for(head));
       for_own_slots([&](int half, Index row, Index first, int i, bool exists) {
-        if (exists) put(0, runs_in_row == 1, row, first, i, entries[half * kRun / 2 + threadIdx.x]);
+        if (exists) put(0, runs_in_row == 1, row, first, i, entries[half * kSortRun / 2 + threadIdx.x]);
       });
     }
   }
 
   /// How many entries of the sibling runs' heads, of at most `longest` each, come before `entry`. The searches go side
   /// by side, and end once it is known not to be among the first k.
-  STEPPE_DEVICE Index rank_among(const Entry* siblings, Index run, const Index (&sizes)[kFanIn], Index longest,
+  STEPPE_DEVICE Index rank_among(const Entry* siblings, Index run, const Index (&sizes)[kSortFanIn], Index longest,
                                  const Entry& entry) const {
-    Index ranks[kFanIn] = {};
+    Index ranks[kSortFanIn] = {};
     Index step = 1;
     while (step <= longest / 2) step *= 2;
     Index rank = 0;
     for (; step > 0 && rank < k_; step /= 2) {
 #pragma unroll
-      for (int i = 0; i < kFanIn; ++i) {
+      for (int i = 0; i < kSortFanIn; ++i) {
         const bool is_inside = step <= sizes[i] - ranks[i];
         const Index advance = is_inside & (siblings[is_inside ? i * run + ranks[i] + step - 1 : 0] < entry) ? step : 0;
         ranks[i] += advance;
@@ -215,8 +210,8 @@ class Sort {
 
   STEPPE_DEVICE void merge_runs() const {
     const int phase = args_.control.phase;
-    long long wide_run = kRun;
-    for (int i = 1; i < phase; ++i) wide_run *= kFanIn;
+    long long wide_run = kSortRun;
+    for (int i = 1; i < phase; ++i) wide_run *= kSortFanIn;
     if (wide_run >= length_) return;
     const auto run = static_cast<Index>(wide_run);
     const Index kept = min(run, k_);
@@ -225,26 +220,26 @@ class Sort {
     for (Index item = static_cast<Index>(blockIdx.x) * blockDim.x + threadIdx.x; item < rows_ * in_row;
          item += gridDim.x * blockDim.x) {
       const Index row = item / in_row;
-      const Index merged = item % in_row / kept / kFanIn;
-      const int own = item % in_row / kept % kFanIn;
+      const Index merged = item % in_row / kept / kSortFanIn;
+      const int own = item % in_row / kept % kSortFanIn;
       const Index in_run = item % in_row % kept;
-      const Index first = merged * kFanIn * run;
+      const Index first = merged * kSortFanIn * run;
       const Entry* siblings = runs(phase - 1, row) + first;
       const Entry entry = siblings[own * run + in_run];
-      Index sizes[kFanIn];
+      Index sizes[kSortFanIn];
       Index longest = 0;
       Index head = 0;
       Index rank_in_tail = own * kept + in_run;
 #pragma unroll
-      for (int i = 0; i < kFanIn; ++i) {
-        sizes[i] = merged * kFanIn + i < runs_in_row ? heads(phase - 1, row)[merged * kFanIn + i] : 0;
+      for (int i = 0; i < kSortFanIn; ++i) {
+        sizes[i] = merged * kSortFanIn + i < runs_in_row ? heads(phase - 1, row)[merged * kSortFanIn + i] : 0;
         longest = max(longest, sizes[i]);
         head += sizes[i];
         rank_in_tail += i > own ? sizes[i] : 0;
       }
       if (own == 0 && in_run == 0) heads(phase, row)[merged] = min(head, k_);
       const Index rank = entry.key < kTail ? rank_among(siblings, run, sizes, longest, entry) : rank_in_tail;
-      put(phase, runs_in_row <= kFanIn, row, first, rank, entry);
+      put(phase, runs_in_row <= kSortFanIn, row, first, rank, entry);
     }
   }
 

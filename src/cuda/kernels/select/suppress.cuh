@@ -6,7 +6,7 @@
 #pragma once
 
 #include "box_math.h"
-#include "selection.cuh"
+#include "compact.cuh"
 
 namespace steppe {
 
@@ -41,22 +41,21 @@ class Suppress {
     bool stands;
   };
 
-  struct Shared {
-    long long sums[32];
-    Box others[kChunk];
-    /// A bit for each candidate that lives: those of the table, and then the chunk's.
-    unsigned alive[kMostTabledBoxes / 32 + kWords];
-  };
+  using Shared = SuppressShared<Box>;
+  static_assert(sizeof(Box) == kBoxBytes);
 
   static STEPPE_DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
-  STEPPE_DEVICE Box* kept_boxes(Index row) const {
-    return reinterpret_cast<Box*>(args_.problem.scratch) + row * limit_;
+  STEPPE_DEVICE SuppressScratch<Int64> layout() const { return {rows_, limit_}; }
+  template <class T>
+  STEPPE_DEVICE T* scratch_at(Int64 offset) const {
+    return reinterpret_cast<T*>(args_.problem.scratch + offset);
   }
-  STEPPE_DEVICE int* kept_places(Index row) const { return reinterpret_cast<int*>(kept_boxes(rows_)) + row * limit_; }
-  STEPPE_DEVICE int* counts() const { return kept_places(rows_); }
+  STEPPE_DEVICE Box* kept_boxes(Index row) const { return scratch_at<Box>(0) + row * limit_; }
+  STEPPE_DEVICE int* kept_places(Index row) const { return scratch_at<int>(layout().places()) + row * limit_; }
+  STEPPE_DEVICE int* counts() const { return scratch_at<int>(layout().counts()); }
   /// Which of 32 candidates overlap candidate `own`.
   STEPPE_DEVICE unsigned& table(Index row, int word, int own) const {
-    return reinterpret_cast<unsigned*>(counts() + rows_)[(row * (tabled_ / 32) + word) * tabled_ + own];
+    return scratch_at<unsigned>(layout().table())[(row * (tabled_ / 32) + word) * tabled_ + own];
   }
 
   STEPPE_DEVICE Candidate candidate(Index row, Index rank) const {

@@ -1,0 +1,285 @@
+// The family for convolutions and products with constant weights on Hopper: sm90_matmul.cuh.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "base/fail.h"
+#include "cuda/codegen/stage.h"
+#include "cuda/kernels/families.h"
+#include "cuda/kernels/matmul/sm90/cost.h"
+#include "cuda/kernels/matmul/sm90/packing.h"
+#include "cuda/kernels/matmul/sm90/tensor_map.h"
+
+namespace steppe::cuda {
+namespace sm90 {
+namespace {
+
+/// What the kernel computes, as [batch, height, width, channels]. A product has one tap, and one line of pixels.
+struct Geometry {
+  prim::Window window{.taps = {1, 1}, .strides = {1, 1}, .dilations = {1, 1}, .before = {0, 0}, .after = {0, 0}};
+  std::int64_t groups = 1;
+  Shape x;
+  std::vector<Expr> strides;
+  Shape result;
+  bool is_convolution = true;
+};
+
+Geometry geometry_of(const Kernel& kernel) {
+  const Value head = kernel.head;
+  if (const auto* conv = head->as<prim::PackedConv>()) {
+    return {.window = conv->window,
+            .groups = conv->groups,
+            .x = head->inputs[prim::PackedConv::kX].shape(),
+            .strides = kernel.operands[prim::PackedConv::kX].value().strides,
+            .result = head.shape()};
+  }
+  const Value a = head->inputs[prim::PackedMatMul::kA];
+  return {.x = {1, 1, a.dim(0), a.dim(1)},
+          .strides = {0, 0, kernel.operands[prim::PackedMatMul::kA].value().strides[0], 1},
+          .result = {1, 1, head.dim(0), head.dim(1)},
+          .is_convolution = head->as<prim::PackedMatMul>()->is_convolution};
+}
+
+Digest digest_of(const ProblemShape& shape) {
+  const auto packed = [](std::uint64_t high, std::uint64_t low) { return high << 32 | low; };
+  return Digest()
+      .add(packed(shape.extents[0], shape.extents[1]))
+      .add(packed(shape.batch, shape.n))
+      .add(packed(shape.chunks, shape.epilogue_bytes))
+      .add(packed(shape.taps[0], shape.taps[1]))
+      .add(packed(shape.strides[0], shape.strides[1]));
+}
+
+class MatmulRoutine final : public GeneratedRoutine {
+ public:
+  MatmulRoutine(const Plan& plan, const Kernel& kernel)
+      : GeneratedRoutine(plan),
+        operand_(card_.operand(kernel.head.dtype(), plan.target.precision_of(kernel.head->sources))) {
+    using enum prim::PackedConv::Operand;
+    static_assert(int{kX} == prim::PackedMatMul::kA && int{kWeight} == prim::PackedMatMul::kWeight);
+    const Geometry geometry = geometry_of(kernel);
+    const Value weight = kernel.head->inputs[kWeight];
+    shape_.element_bytes = operand_.bytes();
+    shape_.tile_k_bytes = static_cast<int>(weight.dim(kTileKAxis).offset()) * operand_.bytes();
+    shape_.chunks = static_cast<int>(weight.dim(kChunkAxis).offset());
+    shape_.n = static_cast<int>(kernel.head.dim(-1).offset());
+    shape_.groups = static_cast<int>(geometry.groups);
+    padded_n_ = static_cast<int>(weight.dim(kOutputAxis).offset());
+    for (int axis = 0; axis < 2; ++axis) {
+      shape_.taps.at(axis) = static_cast<int>(geometry.window.taps[axis]);
+      shape_.strides.at(axis) = static_cast<int>(geometry.window.strides[axis]);
+      shape_.dilations.at(axis) = static_cast<int>(geometry.window.dilations[axis]);
+      before_.at(axis) = want(geometry.window.before[axis]);
+      after_.at(axis) = want(geometry.window.after[axis]);
+    }
+    kind = geometry.is_convolution ? "conv" : "matmul";
+    detail = fmt::format("{} wgmma", operand_.name);
+
+    std::string support = print_addends_and_epilogue(
+        plan, kernel, signature, Stack::of(kernel.head.shape(), kernel.head.rank() - 1), operand_.lanes());
+    shape_.epilogue_bytes = 0;
+    for (const Signature::BufferUse& use : signature.buffers)
+      shape_.epilogue_bytes += use.is_weight ? 0 : static_cast<int>(size_of(use.dtype));
+    input_ = want_operand(plan, kernel.operands[kX].value());
+    weights_ = want_operand(plan, kernel.operands[kWeight].value());
+    packed_weights = weights_.buffer;
+    const Shape result = want_geometry(geometry);
+
+    // Others get the rows with the problem, so that their code is the same whatever those are.
+    const Dim rows = result[0] * result[1] * result[2];
+    support += print_extents(plan, kernel, signature, rows.has(Origin::kCount) ? Shape{rows} : Shape{});
+
+    tiles_ = tiles_for(shape_);
+    if (product(result).is_constant() && !is_forced_) {
+      ProblemShape shape = shape_;
+      shape.batch = result[0].offset();
+      shape.extents = {result[1].offset(), result[2].offset()};
+      fixed_ = choose_schedule(shape, tiles_, card_, forced_tile());
+      tiles_ = {tiles_[std::exchange(fixed_->tile, 0)]};
+    }
+    for (const Sm90Tile& tile : tiles_) {
+      const std::string config = fmt::format("Sm90Config<{}, {}, {}, {}, {}>", operand_.device_name,
+                                             shape_.tile_k_bytes, tile.warpgroups, tile.mmas_m, tile.tile_n);
+      add_source({.header = "sm90_matmul.cuh",
+                  .members = "TensorMap map;\n  Sm90Problem problem;",
+                  .support = support,
+                  .bounds = fmt::format("{}, {}", tile.threads(), tile.blocks_per_sm()),
+                  .body = fmt::format("  sm90_matmul<{}, Extents, Addends, Epilogue>(args, {}.map);\n", config,
+                                      parameter_name())});
+    }
+  }
+
+  bool prepare(Frame& frame, const Control& control, Launch& launch) const override {
+    ProblemShape shape = shape_;
+    shape.batch = most(frame, result_[0]);
+    shape.extents = {get(frame, result_[1]), is_line_ ? most(frame, result_[2]) : get(frame, result_[2])};
+    if (shape.m() == 0) return false;
+    const Input input = input_in(frame);
+    if (shape.m() > std::numeric_limits<int>::max() || input.extents[1] == 0 || input.extents[2] == 0) {
+      fail(ErrorKind::kInvalidArgument, "a convolution of {} by {} pixels into {} cannot be run on this GPU.",
+           input.extents[2], input.extents[1], shape.m());
+    }
+    Schedule schedule = fixed_ ? *fixed_ : schedule_for(shape);
+    const Sm90Tile& tile = tiles_[schedule.tile];
+    if (launch.shares_gpu) schedule = leaving_room(shape, tile, card_, schedule);
+    Sm90Problem problem = problem_for(shape, input, schedule);
+    problem.weights = reinterpret_cast<const char*>(address_of(frame, weights_));
+
+    launch.variant = schedule.tile;
+    launch.grid = {static_cast<unsigned>(schedule.blocks), 1, 1};
+    launch.block = {static_cast<unsigned>(tile.threads()), 1, 1};
+    launch.cluster = schedule.split_k();
+    launch.shared_bytes = schedule.shared_bytes;
+    if (launch.wants_note && control.independent == 0) launch.note = describe(shape, tile, schedule, card_);
+    struct alignas(64) {
+      std::array<std::byte, sizeof(CUtensorMap)> bytes;
+    } const map{std::bit_cast<std::array<std::byte, sizeof(CUtensorMap)>>(
+        encode_tensor_map(input, operand_.tensor_map_type, shape, tile, schedule))};
+    write_arguments(frame, control, launch, map, problem);
+    return true;
+  }
+
+ private:
+  /// Models repeat their layers, and one that cannot be a graph all of them, so a thread remembers its last choices.
+  Schedule schedule_for(const ProblemShape& shape) const {
+    if (is_forced_) return choose_schedule(shape, tiles_, card_, forced_tile());
+    struct Choice {
+      ProblemShape shape;
+      int multiprocessors = 0;
+      int max_cluster_blocks = 0;
+      Schedule schedule;
+    };
+    thread_local std::array<Choice, 256> choices;
+    Choice& choice = choices.at(digest_of(shape).low % choices.size());
+    if (choice.shape != shape || choice.multiprocessors != card_.multiprocessors ||
+        choice.max_cluster_blocks != card_.max_cluster_blocks)
+      choice = {shape, card_.multiprocessors, card_.max_cluster_blocks, choose_schedule(shape, tiles_, card_, -1)};
+    return choice.schedule;
+  }
+
+  /// Returns the result's batch, height and width. A pointwise convolution of evenly spaced pixels sees them as one
+  /// line.
+  Shape want_geometry(Geometry geometry) {
+    auto& [window, groups, x, strides, result, is_convolution] = geometry;
+    bool is_line = shape_.tap_count() == 1 && shape_.strides == std::array{1, 1} && window.before == Shape{0, 0} &&
+                   window.after == Shape{0, 0};
+    Expr pixel_stride;
+    Expr pixels = 1;
+    for (int axis = 2; axis >= 0; pixels = pixels * x[axis--]) {
+      if (x[axis] == 1) continue;
+      if (pixels == 1) pixel_stride = strides[axis];
+      is_line = is_line && strides[axis] == pixel_stride * pixels;
+    }
+    is_line_ = is_line;
+    if (is_line) {
+      x = {1, 1, pixels, x[3]};
+      result = {1, 1, pixels};
+      strides = {0, 0, pixel_stride};
+    }
+    for (int axis = 0; axis < 4; ++axis)
+      input_extents_.at(axis) = axis == 3 || is_line ? want_bound(x[3 - axis]) : want(x[3 - axis]);
+    for (int axis = 0; axis < 3; ++axis) {
+      input_strides_.at(axis) = want(strides[2 - axis] * shape_.element_bytes);
+      result_.at(axis) = axis == 0 || is_line ? want_bound(result[axis]) : want(result[axis]);
+    }
+    return {result[0], result[1], result[2]};
+  }
+
+  Input input_in(Frame& frame) const {
+    Input input{address_of(frame, input_)};
+    for (std::size_t axis = 0; axis < 4; ++axis) input.extents.at(axis) = most(frame, input_extents_.at(axis));
+    cuuint64_t inner_bytes =
+        divide_up(static_cast<std::int64_t>(input.extents[0]) * shape_.element_bytes, kVectorBytes) * kVectorBytes;
+    for (std::size_t axis = 0; axis < 3; ++axis) {
+      input.stride_bytes.at(axis) = input.extents.at(axis + 1) == 1 ? inner_bytes : get(frame, input_strides_.at(axis));
+      inner_bytes = input.stride_bytes.at(axis) * input.extents.at(axis + 1);
+    }
+    input.before = {get(frame, before_[0]), get(frame, before_[1])};
+    input.after = {get(frame, after_[0]), get(frame, after_[1])};
+    return input;
+  }
+
+  Sm90Problem problem_for(const ProblemShape& shape, const Input& input, const Schedule& s) const {
+    Sm90Problem p;
+    p.n = shape.n;
+    p.padded_n = padded_n_;
+    p.group_n = divisor_for(shape.n / shape.groups);
+    p.group_channels = static_cast<int>(input.extents[0]) / shape.groups;
+    p.m = static_cast<int>(shape.m());
+    for (std::size_t axis = 0; axis < 2; ++axis) {
+      p.extents[axis] = static_cast<int>(shape.extents.at(axis));
+      p.strides[axis] = shape.strides.at(axis);
+      p.dilations[axis] = shape.dilations.at(axis);
+      p.spans[axis] = shape.span(static_cast<int>(axis));
+      p.pads[axis] = static_cast<int>(input.before.at(axis));
+      p.tile_extents[axis] = s.box.tile.at(axis);
+      p.places[axis] = divisor_for(divide_up(shape.extents.at(axis), s.box.tile.at(axis)));
+    }
+    p.taps = divisor_for(shape.tap_count());
+    p.taps_across = divisor_for(shape.taps[1]);
+    p.taps_down = shape.taps[0];
+    p.tiles = static_cast<int>(s.tiles_m * s.tiles_n);
+    const bool counts_images = s.has_halo && !is_line_;
+    p.unit_m = divisor_for(counts_images ? shape.extents[0] * shape.extents[1] : tiles_[s.tile].tile_m());
+    p.tiles_per_unit = counts_images ? static_cast<int>(p.tiles / shape.batch) : s.tiles_n;
+    p.tiles_n = divisor_for(s.tiles_n);
+    p.has_halo = s.has_halo ? 1 : 0;
+    p.steps_per_load = s.steps_per_load(shape);
+    p.loads = s.loads(shape);
+    p.tap_shifts[1] = shape.dilations[1] * shape.tile_k_bytes / kVectorBytes;
+    p.tap_shifts[0] =
+        shape.dilations[0] * s.box.loaded[1] * shape.tile_k_bytes / kVectorBytes - shape.taps[1] * p.tap_shifts[1];
+    p.pitch = divisor_for(s.box.pitch);
+    p.stride_byte_offset = s.box.stride_pixels * shape.tile_k_bytes;
+    p.load_bytes = s.load_bytes;
+    p.stage_bytes_a = s.stage_bytes_a;
+    p.stages_a = s.stages_a;
+    p.steps_per_stage_b = s.is_b_resident ? p.steps_per_load : 1;
+    p.stages_b = s.stages_b / p.steps_per_stage_b;
+    p.is_b_resident = s.is_b_resident ? 1 : 0;
+    p.log_split_k = s.log_split_k;
+    return p;
+  }
+
+  const OperandTraits& operand_;
+  ProblemShape shape_;
+  int padded_n_ = 0;
+  bool is_line_ = false;
+  std::vector<Sm90Tile> tiles_;
+  /// When the extents are constants.
+  std::optional<Schedule> fixed_;
+  Operand input_;
+  Operand weights_;
+  std::array<Wanted, 4> input_extents_{};
+  std::array<Wanted, 3> input_strides_{};
+  std::array<Wanted, 3> result_{};
+  std::array<Wanted, 2> before_{};
+  std::array<Wanted, 2> after_{};
+};
+
+class Family final : public FamilyOf<MatmulRoutine, MatrixFamily> {
+  Value lower_conv(const MatrixWork& work, const prim::Conv& conv, const OperandTraits& operand) const override {
+    return packed_conv(work, conv, operand);
+  }
+
+  Value lower_matmul(const MatrixWork& work, const prim::MatMul& product, const OperandTraits& operand,
+                     bool may_store_x) const override {
+    return may_store_x ? packed_matmul(work, product, operand) : Value();
+  }
+
+  /// What a tensor map can describe.
+  OperandLayout layout_of(int /*input*/) const override {
+    return {.is_direct = true, .steps_forward = true, .alignment_bytes = kVectorBytes};
+  }
+};
+
+}  // namespace
+}  // namespace sm90
+
+const MatrixFamily& sm90_matrix_family() {
+  static const sm90::Family kFamily;
+  return kFamily;
+}
+
+}  // namespace steppe::cuda

@@ -1,0 +1,138 @@
+// The wgmma kernel's main loop, which a consumer warpgroup runs once for each tile.
+#pragma once
+
+#include "sm90_pipeline.cuh"
+
+namespace steppe {
+
+template <class Config>
+class Sm90Mainloop {
+ public:
+  using Accumulators = typename Config::Accumulators;
+
+  STEPPE_DEVICE Sm90Mainloop(const Sm90Problem& problem, const Sm90Pipeline& pipeline)
+      : p_(problem), pipeline_(pipeline) {}
+
+  /// The tensor cores idle while a lone warpgroup does anything else, so each kind of problem has its own short loop.
+  STEPPE_DEVICE void accumulate(Accumulators& sums, int warpgroup, int loads) {
+    const auto fence_all = [&] {
+#pragma unroll
+      for (int i = 0; i < kMmasM * Config::kTileN / 2; ++i)
+        fence_accumulator(sums[i / (Config::kTileN / 2)][i % (Config::kTileN / 2)]);
+    };
+    // A stage is free once the products after its own have been issued, and its own have ended.
+    const int lane = threadIdx.x % kWarpSize;
+    unsigned spent = pipeline_.ignored(lane);
+    const auto release = [&](unsigned next) {
+      wgmma_wait<1>();
+      if (lane < 2) mbarrier_arrive(spent);
+      spent = next;
+    };
+    const unsigned first_a = start_of(pipeline_.a + warpgroup * kMmasM * (kWgmmaM / 8) * p_.stride_byte_offset);
+    const auto stage_a = [&] { return first_a + a_.stage * (p_.stage_bytes_a >> 4); };
+    const auto empty = [&] { return pipeline_.empty_for(lane, a_.stage, b_.stage); };
+    const auto await_stages = [&] {
+      mbarrier_wait_both(pipeline_.full_a(a_.stage), a_.phase, pipeline_.full_b(b_.stage), b_.phase);
+    };
+    const unsigned first_b = start_of(pipeline_.b);
+    fence_all();
+    if (p_.steps_per_load == 1) {
+#pragma unroll 1
+      do {
+        const unsigned a = stage_a();
+        const unsigned b = first_b + b_.stage * kStepB;
+        const unsigned next = empty();
+        await_stages();
+        a_.advance(p_.stages_a);
+        b_.advance(p_.stages_b, 1 - p_.is_b_resident);
+        multiply_step(sums, a, b);
+        release(next);
+      } while (--loads > 0);
+    } else if (p_.is_b_resident) {
+      unsigned b = first_b;
+#pragma unroll 1
+      do {
+        await_stages();
+        for_each_tap(stage_a(), [&](unsigned a) {
+          multiply_step(sums, a, b);
+          b += kStepB;
+        });
+        release(empty());
+        a_.advance(p_.stages_a);
+        b_.advance(p_.stages_b, 0);
+      } while (--loads > 0);
+    } else {
+#pragma unroll 1
+      do {
+        mbarrier_wait(pipeline_.full_a(a_.stage), a_.phase);
+        for_each_tap(stage_a(), [&](unsigned a) {
+          const unsigned b = first_b + b_.stage * kStepB;
+          const unsigned next = pipeline_.empty_b_for(lane, b_.stage);
+          mbarrier_wait(pipeline_.full_b(b_.stage), b_.phase);
+          b_.advance(p_.stages_b);
+          multiply_step(sums, a, b);
+          release(next);
+        });
+        if (lane == 0) spent = pipeline_.empty_a(a_.stage);
+        a_.advance(p_.stages_a);
+      } while (--loads > 0);
+    }
+    wgmma_wait<0>();
+    fence_all();
+    if (lane < 2) mbarrier_arrive(spent);
+  }
+
+ private:
+  static constexpr int kMmasM = Config::kMmasM;
+  // A matrix descriptor counts in units of 16 bytes:
+  //
+  //     bits   | 63..62  | 45..32             | 29..16                      | 13..0   |
+  //            | swizzle | stride byte offset | leading byte offset, unused | address |
+  static constexpr int kStepB = Config::kStepBytesB >> 4;
+
+  /// The low word of a descriptor, to which offsets may be added.
+  static STEPPE_DEVICE unsigned start_of(unsigned address) { return 1U << 16 | (address & 0x3ffff) >> 4; }
+
+  static STEPPE_DEVICE unsigned long long descriptor(unsigned start, unsigned stride_byte_offset) {
+    constexpr unsigned kSwizzle = Config::kTileKBytes == 128 ? 1 : Config::kTileKBytes == 64 ? 2 : 3;
+    return static_cast<unsigned long long>(kSwizzle << 30 | stride_byte_offset >> 4) << 32 | start;
+  }
+
+  STEPPE_DEVICE void multiply_step(Accumulators& sums, unsigned a, unsigned b) const {
+    // Eight strides of 8 rows each, in units of 16 bytes.
+    const int mma_stride = p_.stride_byte_offset >> 1;
+    wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < Config::kTileKBytes >> 4; k += kMmaKBytes >> 4) {
+#pragma unroll
+      for (int i = 0; i < kMmasM; ++i) {
+        wgmma<Config::kType, Config::kTileN>(sums[i], descriptor(a + i * mma_stride + k, p_.stride_byte_offset),
+                                             descriptor(b + k, 8 * Config::kTileKBytes));
+      }
+    }
+    wgmma_commit();
+  }
+
+  /// A tap reads the stage from a later pixel on. The swizzle follows the address, so any row may be the first.
+  template <class Visit>
+  STEPPE_DEVICE void for_each_tap(unsigned a, Visit visit) const {
+    int down = p_.taps_down;
+#pragma unroll 1
+    do {
+      int across = p_.taps_across.value;
+#pragma unroll 1
+      do {
+        visit(a);
+        a += p_.tap_shifts[1];
+      } while (--across > 0);
+      a += p_.tap_shifts[0];
+    } while (--down > 0);
+  }
+
+  const Sm90Problem& p_;
+  const Sm90Pipeline& pipeline_;
+  PipelineState a_;
+  PipelineState b_;
+};
+
+}  // namespace steppe

@@ -1,0 +1,62 @@
+// Convolutions and products with constant weights on sm_90a. The kernel is warp-specialised: two producers load by TMA,
+// and the consumer warpgroups multiply and then run the epilogue.
+#pragma once
+
+#include "sm90_epilogue.cuh"
+#include "sm90_mainloop.cuh"
+#include "sm90_producer.cuh"
+
+namespace steppe {
+
+template <class Config, class Addends, class Epilogue, class Arguments, class Scheduler>
+STEPPE_DEVICE void consume(const Arguments& args, const Scheduler& scheduler, const Sm90Pipeline& pipeline, int warp) {
+  const bool splits_k = scheduler.log_split_k > 0;
+  const Sm90SplitK<Config> split_k(scheduler.log_split_k, scheduler.split, warp);
+  if (splits_k && threadIdx.x == 0 && scheduler.first_tile() < scheduler.tiles) split_k.expect_parts(pipeline);
+  if (splits_k) cluster_wait();
+  Sm90Mainloop<Config> mainloop(args.problem, pipeline);
+#pragma unroll 1
+  for (int tile = scheduler.first_tile(); tile < scheduler.tiles; tile += scheduler.tile_stride()) {
+    Sm90Epilogue<Config, Arguments, Addends, Epilogue> epilogue(args, scheduler, split_k, tile, warp);
+    typename Config::Accumulators sums = {};
+    epilogue.prefetch(sums, tile == scheduler.first_tile());
+    mainloop.accumulate(sums, warp / 4, scheduler.loads);
+    if constexpr (Config::kAllowsSplitK) {
+      if (splits_k) split_k.reduce(sums[0], args.problem, pipeline);
+    }
+    epilogue.store(sums);
+  }
+  end_kernel(args.control);
+}
+
+/// `map` lies in the kernel's parameter, where it needs no fence, even if `args` lies in global memory.
+template <class Config, class Extents, class Addends, class Epilogue, class Arguments>
+STEPPE_DEVICE void sm90_matmul(const Arguments& args, const TensorMap& map) {
+  constexpr int kConsumers = Config::kConsumerThreads;
+  const Sm90Problem& problem = args.problem;
+  const Sm90Pipeline pipeline(problem);
+  Sm90Scheduler<Config, Extents::kIsCounted> scheduler(problem);
+  if (threadIdx.x == kConsumers) prefetch_tensor_map(map);
+  pipeline.initialise(kConsumers / kWarpSize);
+  __syncthreads();
+  if (scheduler.log_split_k > 0) cluster_arrive();
+  if constexpr (Extents::kIsCounted) {
+    begin_kernel(args.control);
+    scheduler.limit_rows(warp_uniform(measure<Extents, 1>(args).values[0]));
+  }
+  // The shuffle proves the branch uniform. Without that proof, ptxas waits for each wgmma before the next.
+  const int warp = warp_uniform(threadIdx.x / kWarpSize);
+  if (warp >= kConsumers / kWarpSize) {
+    if constexpr (Config::kReallocatesRegisters) setmaxnreg_dec<40>();
+    // Under racecheck, a cluster's barrier opens only once each thread has waited for it or ended. A producer that
+    // refills its ring cannot end before the consumers have passed it.
+    if (scheduler.log_split_k > 0 && (scheduler.loads > problem.stages_a || !problem.is_b_resident)) cluster_wait();
+    if (threadIdx.x == kConsumers) produce_a<Config>(scheduler, pipeline, map, args.control);
+    if (threadIdx.x == kConsumers + kWarpSize) produce_b<Config>(scheduler, pipeline, args.control);
+  } else {
+    if constexpr (Config::kReallocatesRegisters) setmaxnreg_inc<Config::kConsumerRegisters>();
+    consume<Config, Addends, Epilogue>(args, scheduler, pipeline, warp);
+  }
+}
+
+}  // namespace steppe

@@ -1,0 +1,95 @@
+// What the wgmma kernel's producers and consumers share: the variant's constants, the stages and their barriers.
+#pragma once
+
+#include "prelude.cuh"
+#include "sm90_intrinsics.cuh"
+#include "sm90_layout.cuh"
+
+namespace steppe {
+
+template <OperandType kOperand, int kKBytes, int... kTileMembers>
+struct Sm90Config {
+  static constexpr OperandType kType = kOperand;
+  static constexpr int kElementBytes = sizeof(typename ElementOf<kOperand>::Type);
+  /// The elements in a vector.
+  static constexpr int kLanes = kVectorBytes / kElementBytes;
+
+  static constexpr Sm90Tile kTile{kTileMembers...};
+  static constexpr int kTileM = kTile.tile_m(), kTileN = kTile.tile_n;
+  static constexpr int kTileKBytes = kKBytes, kTileK = kKBytes / kElementBytes;
+  static constexpr int kMmasM = kTile.mmas_m;
+  static constexpr int kStepBytesB = kTileN * kTileKBytes;
+  static constexpr int kConsumerThreads = kTile.consumer_threads();
+  static constexpr int kConsumerRegisters = kTile.consumer_registers();
+  static constexpr bool kReallocatesRegisters = kTile.reallocates_registers();
+  static constexpr bool kAllowsSplitK = kTile.allows_split_k();
+
+  using Accumulators = float[kMmasM][kTileN / 2];
+};
+
+/// The value, which all lanes share. ptxas would rather compute it anew at each use, and in a loop as short as the main
+/// one that takes longer than the products do.
+STEPPE_DEVICE int warp_uniform(int value) { return __shfl_sync(~0U, value, 0); }
+
+/// A place in a ring of stages.
+struct PipelineState {
+  int stage = 0;
+  int phase = 0;
+
+  /// With `flip` 0 the stages are filled once, and stay full on every lap.
+  STEPPE_DEVICE void advance(int stages, int flip = 1) {
+    const bool wraps = ++stage == stages;
+    stage = wraps ? 0 : stage;
+    phase ^= wraps ? flip : 0;
+  }
+};
+
+/// Addresses in shared memory. A stage has a "full" barrier, which TMA completes, and an "empty" one, at which each
+/// consumer warp arrives.
+class Sm90Pipeline {
+ public:
+  explicit STEPPE_DEVICE Sm90Pipeline(const Sm90Problem& problem)
+      : base(warp_uniform(shared_address(shared_memory()))),
+        a((base + kSm90HeaderBytes - 1) & ~(kSwizzleAlignment - 1U)),
+        b(a + problem.stages_a * problem.stage_bytes_a) {}
+
+  /// Every thread calls this, before a `__syncthreads`.
+  STEPPE_DEVICE void initialise(int consumer_warps) const {
+    if (threadIdx.x > kIgnored + 1) return;
+    const bool counts_warps = threadIdx.x >= kEmptyA && threadIdx.x != kPartialSums;
+    mbarrier_init(barrier(threadIdx.x), counts_warps ? consumer_warps : 1);
+    fence_mbarrier_init();
+  }
+
+  STEPPE_DEVICE unsigned full_a(int stage) const { return barrier(kFullA + stage); }
+  STEPPE_DEVICE unsigned full_b(int stage) const { return barrier(kFullB + stage); }
+  STEPPE_DEVICE unsigned empty_a(int stage) const { return barrier(kEmptyA + stage); }
+  STEPPE_DEVICE unsigned empty_b(int stage) const { return barrier(kEmptyB + stage); }
+  STEPPE_DEVICE unsigned partial_sums_full() const { return barrier(kPartialSums); }
+
+  /// Lane 0 of a consumer warp releases A's stages, and lane 1 B's. To release none they need no branch: each has a
+  /// barrier that nothing waits for.
+  STEPPE_DEVICE unsigned ignored(int lane) const { return barrier(kIgnored + lane); }
+  STEPPE_DEVICE unsigned empty_for(int lane, int stage_a, int stage_b) const {
+    return barrier(lane == 0 ? kEmptyA + stage_a : kEmptyB + stage_b);
+  }
+  STEPPE_DEVICE unsigned empty_b_for(int lane, int stage_b) const {
+    return barrier(lane == 0 ? kIgnored : kEmptyB + stage_b);
+  }
+
+  unsigned base;
+  unsigned a;
+  unsigned b;
+
+ private:
+  static constexpr int kFullA = 0;
+  static constexpr int kFullB = kFullA + kMaxStagesA;
+  static constexpr int kEmptyA = kFullB + kMaxStagesB;
+  static constexpr int kEmptyB = kEmptyA + kMaxStagesA;
+  static constexpr int kPartialSums = kEmptyB + kMaxStagesB;
+  static constexpr int kIgnored = kPartialSums + 1;
+
+  STEPPE_DEVICE unsigned barrier(int index) const { return base + 8 * index; }
+};
+
+}  // namespace steppe

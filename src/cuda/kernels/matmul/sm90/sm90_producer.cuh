@@ -1,0 +1,109 @@
+// The wgmma kernel's producers. One thread streams A through its ring of stages by TMA, and another the weights.
+#pragma once
+
+#include "sm90_scheduler.cuh"
+
+namespace steppe {
+
+template <class Config, class Scheduler>
+STEPPE_DEVICE void produce_a(const Scheduler& scheduler, const Sm90Pipeline& pipeline, const TensorMap& map,
+                             const Control& control) {
+  const Sm90Problem& p = scheduler.problem;
+  int first_chunk = scheduler.first_load;
+  int first_tap_down = p.has_halo ? 0 : take_remainder(first_chunk, p.taps);
+  const int first_tap_across = take_remainder(first_tap_down, p.taps_across);
+  PipelineState state;
+  int has_lapped = 0;
+  for (int tile = scheduler.first_tile(); tile < scheduler.tiles; tile += scheduler.tile_stride()) {
+    const Sm90Work work = scheduler.work_at(tile);
+    const int y = work.y * p.strides[0] - p.pads[0];
+    const int x = work.x * p.strides[1] - p.pads[1];
+    int channel = divide_natural(work.n, p.group_n) * p.group_channels + first_chunk * Config::kTileK;
+    const auto fill_stage = [&](auto load) {
+      const unsigned full = pipeline.full_a(state.stage);
+      if (has_lapped) mbarrier_wait(pipeline.empty_a(state.stage), state.phase ^ 1);
+      mbarrier_arrive_expect_tx(full, p.load_bytes);
+      load(pipeline.a + state.stage * p.stage_bytes_a, full);
+      state.advance(p.stages_a);
+      has_lapped |= state.phase;
+    };
+    if (tile == scheduler.first_tile()) begin_kernel(control);
+    if (p.has_halo) {
+#pragma unroll 1
+      for (int i = 0; i < scheduler.loads; ++i, channel += Config::kTileK)
+        fill_stage([&](unsigned to, unsigned full) { tma_load_tile(to, map, channel, x, y, work.image, full); });
+      continue;
+    }
+    int down = first_tap_down * p.dilations[0];
+    int across = first_tap_across * p.dilations[1];
+#pragma unroll 1
+    for (int i = 0; i < scheduler.loads; ++i) {
+      fill_stage(
+          [&](unsigned to, unsigned full) { tma_load_im2col(to, map, channel, x, y, work.image, across, down, full); });
+      const bool ends_line = across == p.spans[1];
+      const bool ends_chunk = ends_line && down == p.spans[0];
+      across = ends_line ? 0 : across + p.dilations[1];
+      down = ends_chunk ? 0 : ends_line ? down + p.dilations[0] : down;
+      channel += ends_chunk ? Config::kTileK : 0;
+    }
+  }
+}
+
+/// The next kernel's blocks may find no room until this one has ended. Its weights can still be on their way.
+STEPPE_DEVICE void prefetch_next_weights(const Control& control) {
+  const int share = (control.next_weight_bytes / gridDim.x + 127) & ~127U;
+  const int bytes = min(share, static_cast<int>(control.next_weight_bytes - blockIdx.x * share));
+  if (bytes > 0) tma_prefetch_bulk(static_cast<const char*>(control.next_weights) + blockIdx.x * share, bytes);
+}
+
+template <class Config, class Scheduler>
+STEPPE_DEVICE void load_resident_b(const Scheduler& scheduler, const Sm90Pipeline& pipeline, const char* from,
+                                   long long step_bytes, int bytes) {
+  const int steps = scheduler.problem.steps_per_load;
+  unsigned to = pipeline.b;
+#pragma unroll 1
+  for (int stage = 0; stage < scheduler.loads; ++stage) {
+    mbarrier_arrive_expect_tx(pipeline.full_b(stage), bytes * steps);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, from += step_bytes, to += Config::kStepBytesB)
+      tma_load_bulk(to, from, bytes, pipeline.full_b(stage));
+  }
+}
+
+/// Weights depend on no other kernel, so the first ones load while the kernel before this one still runs.
+template <class Config, class Scheduler>
+STEPPE_DEVICE void produce_b(const Scheduler& scheduler, const Sm90Pipeline& pipeline, const Control& control) {
+  const Sm90Problem& p = scheduler.problem;
+  const long long step_bytes = static_cast<long long>(p.padded_n) * Config::kTileKBytes;
+  const int steps = scheduler.loads * p.steps_per_load;
+  PipelineState state;
+  int has_lapped = 0;
+  for (int tile = scheduler.first_tile(); tile < scheduler.tiles; tile += scheduler.tile_stride()) {
+    int tile_along_m = tile;
+    const int n = take_remainder(tile_along_m, p.tiles_n) * Config::kTileN;
+    const int bytes = min(Config::kTileN, p.padded_n - n) * Config::kTileKBytes;
+    const char* from = p.weights + scheduler.first_load * p.steps_per_load * step_bytes +
+                       static_cast<long long>(n) * Config::kTileKBytes;
+    if (p.is_b_resident) {
+      load_resident_b<Config>(scheduler, pipeline, from, step_bytes, bytes);
+      break;
+    }
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, from += step_bytes) {
+      if (step == p.stages_b && tile_along_m == 0) {
+#pragma unroll 1
+        for (int later = 0; later < min(steps - step, kMaxStagesB); ++later)
+          tma_prefetch_bulk(from + later * step_bytes, bytes);
+      }
+      const unsigned full = pipeline.full_b(state.stage);
+      if (has_lapped) mbarrier_wait(pipeline.empty_b(state.stage), state.phase ^ 1);
+      mbarrier_arrive_expect_tx(full, bytes);
+      tma_load_bulk(pipeline.b + state.stage * Config::kStepBytesB, from, bytes, full);
+      state.advance(p.stages_b);
+      has_lapped |= state.phase;
+    }
+  }
+  prefetch_next_weights(control);
+}
+
+}  // namespace steppe

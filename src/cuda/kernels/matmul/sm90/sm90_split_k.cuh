@@ -1,0 +1,79 @@
+// Split-K over a cluster. Each part of a tile has one owner, to which the other blocks send their partial sums through
+// distributed shared memory. The owner adds them in a fixed order, and runs the epilogue.
+#pragma once
+
+#include "sm90_pipeline.cuh"
+
+namespace steppe {
+
+template <class Config>
+class Sm90SplitK {
+ public:
+  static constexpr int kUnits = Config::kTileN / (4 * Config::kLanes);
+
+  STEPPE_DEVICE Sm90SplitK(int log_splits, int split, int warp) : log_splits_(log_splits), split_(split), warp_(warp) {}
+
+  STEPPE_DEVICE bool owns(int unit) const { return owner_of(unit) == split_; }
+
+  /// One thread calls this, before the cluster's barrier.
+  STEPPE_DEVICE void expect_parts(const Sm90Pipeline& pipeline) const {
+    const int splits = 1 << log_splits_;
+    const int owned = (kParts - split_ + splits - 1) >> log_splits_;
+    mbarrier_arrive_expect_tx(pipeline.partial_sums_full(), owned * (splits - 1) * kPartBytes);
+  }
+
+  /// The partial sums lie after B's stages, as [owned part, sender, quad of accumulators, lane].
+  STEPPE_DEVICE void reduce(float (&sums)[Config::kTileN / 2], const Sm90Problem& problem,
+                            const Sm90Pipeline& pipeline) const {
+    const int splits = 1 << log_splits_;
+    const unsigned partial_sums = pipeline.b + problem.stages_b * problem.steps_per_stage_b * Config::kStepBytesB +
+                                  threadIdx.x % kWarpSize * kVectorBytes;
+    const auto place = [&](int unit, int sender) {
+      return partial_sums + ((part_of(unit) & -splits) + sender) * kPartBytes;
+    };
+    bool owns_any = false;
+#pragma unroll
+    for (int unit = 0; unit < kUnits; ++unit) {
+      const int owner = owner_of(unit);
+      owns_any |= owner == split_;
+      if (owner == split_) continue;
+      const unsigned to = address_in_peer(place(unit, split_), owner);
+      const unsigned full = address_in_peer(pipeline.partial_sums_full(), owner);
+#pragma unroll
+      for (int quad = 0; quad < kQuads; ++quad) {
+        const float* part = sums + 4 * (unit * kQuads + quad);
+        store_to_peer(to + quad * kQuadBytes, part[0], part[1], part[2], part[3], full);
+      }
+    }
+    if (owns_any) mbarrier_wait(pipeline.partial_sums_full(), 0);
+#pragma unroll
+    for (int unit = 0; unit < kUnits; ++unit) {
+      if (!owns(unit)) continue;
+#pragma unroll 1
+      for (int other = 1; other < splits; ++other) {
+        const char* from = shared_memory() + (place(unit, split_ ^ other) - pipeline.base);
+#pragma unroll
+        for (int quad = 0; quad < kQuads; ++quad) {
+          const float4 part = *reinterpret_cast<const float4*>(from + quad * kQuadBytes);
+          float* total = sums + 4 * (unit * kQuads + quad);
+          total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kParts = split_k_parts(Config::kTileN, Config::kLanes);
+  static constexpr int kPartBytes = split_k_part_bytes(Config::kLanes);
+  static constexpr int kQuadBytes = kWarpSize * kVectorBytes;
+  static constexpr int kQuads = kPartBytes / kQuadBytes;
+
+  STEPPE_DEVICE int part_of(int unit) const { return 4 * unit + warp_; }
+  STEPPE_DEVICE int owner_of(int unit) const { return part_of(unit) & ((1 << log_splits_) - 1); }
+
+  int log_splits_;
+  int split_;
+  int warp_;
+};
+
+}  // namespace steppe

@@ -1,0 +1,65 @@
+// Block sizes, shared memory and scratch memory of sorts, compactions and suppressions. Host and device both compile
+// this file.
+#pragma once
+
+#include "launch.cuh"
+
+namespace steppe {
+
+/// A block-wide scan keeps a total for each warp, at the start of shared memory.
+constexpr int kScanTotals = 32;
+
+// Sorting. Scratch memory holds, twice over, an entry for each element, and then twice a length for each run.
+
+/// A sort orders runs of this length, and then in each phase merges this many into one.
+constexpr int kSortRun = 1024;
+constexpr int kSortFanIn = 8;
+constexpr int kSortThreads = kSortRun / 2;
+constexpr int kSortEntriesOffset = kScanTotals * sizeof(int);
+
+/// No two entries of a row are equal, which makes the sort stable.
+template <class Word>
+struct alignas(2 * sizeof(Word)) SortEntry {
+  Word place;
+  Word key;
+};
+
+constexpr int kSortSharedBytes = kSortEntriesOffset + kSortRun * sizeof(SortEntry<Uint64>);
+
+// Compaction. Scratch memory holds a count for each block.
+
+constexpr int kSelectionBlock = 1024;
+constexpr int kCompactedPerThread = 5;
+constexpr int kMaxCompactBlocks = 1024;
+
+// Suppression.
+
+/// The most candidates whose overlaps go in a table.
+constexpr int kMostTabledBoxes = 8192;
+constexpr int kBoxBytes = 4 * sizeof(float);
+
+/// Byte offsets in scratch memory. A row is one class of one image. `Size` is an integer, or on the host an `Expr`.
+///
+///     | kept boxes [rows, limit] | their places [rows, limit] | counts [rows] | table [rows, words, tabled] |
+///
+/// A word of the table has a bit for each of 32 candidates.
+template <class Size>
+struct SuppressScratch {
+  Size rows;
+  Size limit;
+
+  constexpr Size places() const { return rows * limit * kBoxBytes; }
+  constexpr Size counts() const { return places() + rows * limit * 4; }
+  constexpr Size table() const { return counts() + rows * 4; }
+  constexpr Size end(const Size& words, const Size& tabled) const { return table() + rows * words * tabled * 4; }
+};
+
+template <class Box>
+struct SuppressShared {
+  Int64 totals[kScanTotals];
+  Box others[kSelectionBlock];
+  /// A bit for each candidate that lives: those of the table, and then the chunk's.
+  unsigned alive[(kMostTabledBoxes + kSelectionBlock) / 32];
+};
+
+}  // namespace steppe

@@ -1,0 +1,175 @@
+// The instructions of sm_90a. Tests that run kernels on the host replace this file. An `unsigned` address is one in
+// shared memory, as `shared_address` gives it.
+#pragma once
+
+#include "intrinsics.cuh"
+
+namespace steppe {
+
+struct alignas(64) TensorMap {
+  unsigned long long opaque[16];
+};
+
+// Barriers in shared memory (mbarrier), of 8 bytes each.
+
+__device__ __forceinline__ void mbarrier_init(unsigned barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+/// Makes this thread's `mbarrier_init` visible to the copy engine and to the cluster.
+__device__ __forceinline__ void fence_mbarrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ __forceinline__ void mbarrier_arrive(unsigned barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+/// Arrives, and makes the phase wait for `bytes` more of asynchronous writes.
+__device__ __forceinline__ void mbarrier_arrive_expect_tx(unsigned barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+/// Waits until the barrier's current phase does not have this parity. On a new barrier, 1 passes at once.
+__device__ __forceinline__ void mbarrier_wait(unsigned barrier, int parity) {
+  asm volatile(
+      "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+/// As two calls of `mbarrier_wait`, in the time of one.
+__device__ __forceinline__ void mbarrier_wait_both(unsigned first, int first_parity, unsigned second,
+                                                   int second_parity) {
+  asm volatile(
+      "{.reg .pred p, q; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
+      " mbarrier.try_wait.parity.shared::cta.b64 q, [%2], %3; and.pred p, p, q; @!p bra again;}" ::"r"(first),
+      "r"(first_parity), "r"(second), "r"(second_parity)
+      : "memory");
+}
+
+// The copy engine (TMA). Each load counts its bytes on `barrier`.
+
+__device__ __forceinline__ void prefetch_tensor_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+__device__ __forceinline__ void tma_prefetch_bulk(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+__device__ __forceinline__ void tma_load_bulk(unsigned to, const void* from, int bytes, unsigned barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
+/// From a tiled map of rank 4.
+__device__ __forceinline__ void tma_load_tile(unsigned to, const TensorMap& map, int c, int w, int h, int n,
+                                              unsigned barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
+      "[%6];" ::"r"(to),
+      "l"(&map), "r"(c), "r"(w), "r"(h), "r"(n), "r"(barrier)
+      : "memory");
+}
+
+/// From an im2col map of rank 4.
+__device__ __forceinline__ void tma_load_im2col(unsigned to, const TensorMap& map, int c, int w, int h, int n,
+                                                int offset_w, int offset_h, unsigned barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(to),
+      "l"(&map), "r"(c), "r"(w), "r"(h), "r"(n), "r"(barrier), "h"(static_cast<unsigned short>(offset_w)),
+      "h"(static_cast<unsigned short>(offset_h))
+      : "memory");
+}
+
+// Clusters. Every thread that has not exited arrives; only those that need to wait do.
+
+__device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+__device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+/// The same place in the shared memory of the cluster's block `rank`. Offsets may be added to it.
+__device__ __forceinline__ unsigned address_in_peer(unsigned address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+/// Writes 16 bytes to a peer, and counts them on its barrier. Both addresses come from `address_in_peer`.
+__device__ __forceinline__ void store_to_peer(unsigned to, float a, float b, float c, float d, unsigned barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+      "f"(a), "f"(b), "f"(c), "f"(d), "r"(barrier)
+      : "memory");
+}
+
+// Tensor cores, a warpgroup at a time (wgmma).
+
+template <int kRegisters>
+__device__ __forceinline__ void setmaxnreg_dec() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void setmaxnreg_inc() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+/// Waits for all but the last `kPending` commits.
+template <int kPending>
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+/// Keeps the compiler from moving accesses to `sum` across the asynchronous products.
+__device__ __forceinline__ void fence_accumulator(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
+// An asm statement needs its operands spelled out, for each width.
+// clang-format off
+#define STEPPE_SUMS_32 "%2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17"
+#define STEPPE_SUMS_64 STEPPE_SUMS_32 ", %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33"
+#define STEPPE_SUMS_96 STEPPE_SUMS_64 ", %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49"
+#define STEPPE_SUMS_128 STEPPE_SUMS_96 ", %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65"
+#define STEPPE_SUMS_160 STEPPE_SUMS_128 ", %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81"
+#define STEPPE_SUMS_192 STEPPE_SUMS_160 ", %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97"
+#define STEPPE_SUMS_224 STEPPE_SUMS_192 ", %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113"
+#define STEPPE_SUMS_256 STEPPE_SUMS_224 ", %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129"
+#define STEPPE_BIND_FOUR(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
+#define STEPPE_BIND_SIXTEEN(i) \
+  STEPPE_BIND_FOUR(i), STEPPE_BIND_FOUR((i) + 4), STEPPE_BIND_FOUR((i) + 8), STEPPE_BIND_FOUR((i) + 12)
+#define STEPPE_BIND_32 STEPPE_BIND_SIXTEEN(0)
+#define STEPPE_BIND_64 STEPPE_BIND_32, STEPPE_BIND_SIXTEEN(16)
+#define STEPPE_BIND_96 STEPPE_BIND_64, STEPPE_BIND_SIXTEEN(32)
+#define STEPPE_BIND_128 STEPPE_BIND_96, STEPPE_BIND_SIXTEEN(48)
+#define STEPPE_BIND_160 STEPPE_BIND_128, STEPPE_BIND_SIXTEEN(64)
+#define STEPPE_BIND_192 STEPPE_BIND_160, STEPPE_BIND_SIXTEEN(80)
+#define STEPPE_BIND_224 STEPPE_BIND_192, STEPPE_BIND_SIXTEEN(96)
+#define STEPPE_BIND_256 STEPPE_BIND_224, STEPPE_BIND_SIXTEEN(112)
+#define STEPPE_WGMMA(n, types, flags)                                                           \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types \
+               " {" STEPPE_SUMS_##n "}, %0, %1, 1, 1, 1" flags ";"                             \
+               : "+l"(a), "+l"(b), STEPPE_BIND_##n)
+#define STEPPE_MULTIPLY(n)                                                                     \
+  if constexpr (kN == (n) && kType == OperandType::kFloat16) STEPPE_WGMMA(n, "k16.f32.f16.f16", ", 0, 0"); \
+  if constexpr (kN == (n) && kType == OperandType::kTf32) STEPPE_WGMMA(n, "k8.f32.tf32.tf32", "");
+
+/// Multiplies 64 rows by `kN` columns over `kMmaKBytes`, and adds that to `sums`.
+/// `a` and `b` are matrix descriptors of swizzled operands whose reduction axis is innermost.
+template <OperandType kType, int kN>
+__device__ __forceinline__ void wgmma(float (&sums)[kN / 2], unsigned long long a, unsigned long long b) {
+  STEPPE_MULTIPLY(32)
+  STEPPE_MULTIPLY(64)
+  STEPPE_MULTIPLY(96)
+  STEPPE_MULTIPLY(128)
+  STEPPE_MULTIPLY(160)
+  STEPPE_MULTIPLY(192)
+  STEPPE_MULTIPLY(224)
+  STEPPE_MULTIPLY(256)
+}
+// clang-format on
+
+}  // namespace steppe

@@ -1,0 +1,74 @@
+// One row for each type in which matrix kernels multiply. All of them sum in float32.
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <optional>
+#include <string_view>
+
+#include "cuda/kernels/launch.cuh"
+#include "cuda/kernels/operand_types.cuh"
+#include "ir/map_op.h"
+#include "steppe/session.h"
+
+namespace steppe::cuda {
+
+struct OperandTraits {
+  /// As `steppe explain` prints it, and as device code names it.
+  std::string_view name;
+  std::string_view device_name;
+  /// What an operand is in memory. Tensors of this type always multiply as this, unless they are float32.
+  DType dtype;
+  /// The precision in which float32 tensors multiply as this.
+  Precision precision;
+  /// The rate of the tensor cores, as a share of `Chip::tensor_flops`; 0 for plain multiply-adds.
+  double tensor_rate = 0;
+  /// The first compute capability that has its instructions.
+  int first_chip = 0;
+  /// The instructions truncate what they read, so operands go through this first. A tensor map does that by its type.
+  std::optional<MapOp> rounding;
+  CUtensorMapDataType tensor_map_type = CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+  /// A finite float32 may be too large for it.
+  bool may_overflow = false;
+
+  bool uses_tensor_cores() const { return tensor_rate > 0; }
+  int bytes() const { return static_cast<int>(size_of(dtype)); }
+  /// The elements in one vector.
+  int lanes() const { return kVectorBytes / bytes(); }
+};
+
+/// The first row serves wherever no other does.
+inline constexpr std::array kOperandTypes{
+    OperandTraits{.name = "float32",
+                  .device_name = "OperandType::kFloat32",
+                  .dtype = DType::kFloat32,
+                  .precision = Precision::kFp32},
+    OperandTraits{.name = "tf32",
+                  .device_name = "OperandType::kTf32",
+                  .dtype = DType::kFloat32,
+                  .precision = Precision::kTf32,
+                  .tensor_rate = 0.5,
+                  .first_chip = 80,
+                  .rounding = MapOp::kRoundTf32,
+                  .tensor_map_type = CU_TENSOR_MAP_DATA_TYPE_TFLOAT32},
+    OperandTraits{.name = "float16",
+                  .device_name = "OperandType::kFloat16",
+                  .dtype = DType::kFloat16,
+                  .precision = Precision::kFp16,
+                  .tensor_rate = 1,
+                  .first_chip = 75,
+                  .tensor_map_type = CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+                  .may_overflow = true},
+};
+
+/// How a chip multiplies tensors of `dtype` in this precision.
+constexpr const OperandTraits& operand_for(DType dtype, Precision precision, int compute_capability) {
+  for (const OperandTraits& row : kOperandTypes) {
+    const bool is_wanted = dtype == DType::kFloat32 ? row.precision == precision : row.dtype == dtype;
+    if (is_wanted && compute_capability >= row.first_chip) return row;
+  }
+  return kOperandTypes.front();
+}
+
+}  // namespace steppe::cuda

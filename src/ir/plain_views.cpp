@@ -1,0 +1,31 @@
+#include "ir/plain_views.h"
+
+#include "base/fail.h"
+
+namespace steppe {
+
+Builder& builder_of(Value x) {
+  expect(x->graph->builder != nullptr, "the graph is being built");
+  return *x->graph->builder;
+}
+
+Value plain_reshape(Value x, const Shape& shape) {
+  return x.shape() == shape ? x : builder_of(x).add(prim::Reshape{}, {x}, x.dtype(), shape);
+}
+
+Value plain_pad(Value x, const std::vector<Dim>& before, const std::vector<Dim>& after, Value fill) {
+  Shape shape = x.shape();
+  for (int axis = 0; axis < x.rank(); ++axis) shape[axis] = before[axis] + shape[axis] + after[axis];
+  return shape == x.shape() ? x : builder_of(x).add(prim::Pad{before, after}, {x, fill}, x.dtype(), shape);
+}
+
+Value stored_in_order(Value x, const Axes& order) {
+  const Value reordered = builder_of(x).transpose(x, order);
+  const Value stored = builder_of(x).add(prim::Stored{}, {reordered}, x.dtype(), reordered.shape());
+  // Not marked as permuting, or the planner would fold the view of a constant as well.
+  prim::View back{{}, std::vector<Expr>(x.rank())};
+  for (const int source : inverse(order)) back.axes.push_back({source, 1});
+  return builder_of(x).add(std::move(back), {stored}, x.dtype(), x.shape());
+}
+
+}  // namespace steppe

@@ -1,0 +1,17 @@
+// Unlike the builder's functions, these keep the axes in the order given, and check nothing. They are for passes and
+// kernel families, which choose layouts themselves.
+#pragma once
+
+#include "ir/builder.h"
+
+namespace steppe {
+
+/// The builder of the graph that `x` is in.
+Builder& builder_of(Value x);
+
+Value plain_reshape(Value x, const Shape& shape);
+Value plain_pad(Value x, const std::vector<Dim>& before, const std::vector<Dim>& after, Value fill);
+/// `x`, computed once and stored with its axes in `order`.
+Value stored_in_order(Value x, const Axes& order);
+
+}  // namespace steppe
