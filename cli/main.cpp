@@ -27,7 +27,7 @@ void add_list(CLI::App& command, const char* flag, std::vector<std::string>& val
 }
 
 void add_precision_flags(CLI::App& command, Arguments& arguments) {
-  command.add_option("--precision", arguments.precision, "On a GPU: tf32 (the default), fp32 or fp16")
+  command.add_option("--precision", arguments.precision, "On a GPU: tf32 (the default), fp32, fp16 or bf16")
       ->option_text("PRECISION");
   add_list(command, "--keep-fp32", arguments.keep_fp32, "NODES",
            "Nodes that stay exact float32: names with commas between, in which * stands for any text");
@@ -71,7 +71,9 @@ void declare_model_tools(CLI::App& app, Arguments& arguments) {
   CLI::App& check = add_model_command(app, "check", "Find the first node where a GPU and the CPU part", arguments);
   add_session_flags(check, arguments);
   add_list(check, "--shape", arguments.shapes, "NAME=1x3x224x224", "Generate an input");
-  check.add_option("--tolerance", arguments.tolerance, "By default 0.001 in fp32, 0.01 in tf32 and 0.02 in fp16")
+  check
+      .add_option("--tolerance", arguments.tolerance,
+                  "By default 0.001 in fp32, 0.01 in tf32, 0.02 in fp16 and 0.16 in bf16")
       ->option_text("ERROR");
   check.callback([&] { check_command(arguments); });
 

@@ -12,7 +12,8 @@ namespace steppe {
 struct CheckOptions {
   /// For the GPU's side. With no device, the first usable GPU.
   SessionOptions session;
-  /// The greatest `Difference::error` that counts as agreement. By default 0.001 in fp32, 0.01 in tf32, 0.02 in fp16.
+  /// The greatest `Difference::error` that counts as agreement. By default 0.001 in fp32, 0.01 in tf32, 0.02 in fp16,
+  /// 0.16 in bf16.
   std::optional<double> tolerance;
 };
 

@@ -25,8 +25,9 @@ class InferenceSession(SessionCompatibility):
     """Loads a model on one device. Several threads may run it at once.
 
     With no providers, the device is the first usable GPU or else the CPU. Otherwise the first provider decides, and
-    a GPU that is not usable is an error. `precision` is "tf32" (the default), "fp32" or "fp16". `keep_fp32` names
-    nodes that stay exact float32 whatever the precision. Both may also be given as options of the provider.
+    a GPU that is not usable is an error. `precision` is "tf32" (the default), "fp32", "fp16" or "bf16".
+    `keep_fp32` names nodes that stay exact float32 whatever the precision. Both may also be given as options of
+    the provider.
     """
 
     def __init__(

@@ -34,7 +34,9 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--device", type=_device, help="cpu, cuda or cuda:N, whatever providers the program asks for")
-    parser.add_argument("--precision", choices=["tf32", "fp32", "fp16"], help="for every model; by default tf32")
+    parser.add_argument(
+        "--precision", choices=["tf32", "fp32", "fp16", "bf16"], help="for every model; by default tf32"
+    )
     parser.add_argument("--quiet", action="store_true", help="do not say where each model runs")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)

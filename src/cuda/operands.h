@@ -60,6 +60,13 @@ inline constexpr std::array kOperandTypes{
                   .first_chip = 75,
                   .tensor_map_type = CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
                   .may_overflow = true},
+    OperandTraits{.name = "bfloat16",
+                  .device_name = "OperandType::kBfloat16",
+                  .dtype = DType::kBfloat16,
+                  .precision = Precision::kBf16,
+                  .tensor_rate = 1,
+                  .first_chip = 80,
+                  .tensor_map_type = CU_TENSOR_MAP_DATA_TYPE_BFLOAT16},
 };
 
 /// How a chip multiplies tensors of `dtype` in this precision.

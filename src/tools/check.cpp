@@ -29,6 +29,7 @@ double default_tolerance(Precision precision) {
     case Precision::kFp32: return 0.001;
     case Precision::kTf32: return 0.01;
     case Precision::kFp16: return 0.02;
+    case Precision::kBf16: return 0.16;
   }
   // clang-format on
   return 0;

@@ -10,7 +10,7 @@ import steppe
 from operator_cases import f32, i64, is_emulated, model_of, op
 from support import assert_close, onnxruntime_outputs, open_session, raises, random_array
 
-PRECISIONS = ["tf32", "fp16", "fp32"]
+PRECISIONS = ["tf32", "fp16", "fp32", "bf16"]
 
 
 def whole(*shape, seed=0):
@@ -96,6 +96,8 @@ def skip_unless_sampled(gpu, name, names, precision):
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_products_are_exact(gpu, name, precision, monkeypatch):
     skip_unless_sampled(gpu, name, PRODUCTS, precision)
+    if precision == "bf16" and name.startswith("depthwise b"):
+        pytest.skip("its intermediate sums have more than 8 bits")
     check_product(PRODUCTS[name], gpu, precision, monkeypatch)
 
 

@@ -29,6 +29,9 @@ struct Unpacked {
   void set(Operand type, const float* halves, int word, int position, unsigned bits) {
     if (type == Operand::kTf32) {
       values[word][position] = std::bit_cast<float>(bits & ~0x1fffU);
+    } else if (type == Operand::kBfloat16) {
+      values[word][position] = bfloat16_to_float(bits & 0xffff);
+      values[word + kWords][position] = bfloat16_to_float(bits >> 16);
     } else {
       values[word][position] = halves[bits & 0xffff];
       values[word + kWords][position] = halves[bits >> 16];
@@ -157,6 +160,7 @@ void multiply_for_group(const Thread* threads, std::size_t index) {
 
 float widen_half(unsigned short bits) { return half_table()[bits]; }
 unsigned short narrow_to_half(float value) { return float_to_float16(value); }
+unsigned short narrow_to_bfloat16(float value) { return float_to_bfloat16(value); }
 
 void load_fragments(unsigned* fragments, const void* row, bool transposed) {
   FragmentLoad load{fragments, shared_range(to_shared_address(row), 16, 16, "an ldmatrix")};
@@ -164,10 +168,12 @@ void load_fragments(unsigned* fragments, const void* row, bool transposed) {
 }
 
 void warp_mma(Operand type, float* sums, const unsigned* a, unsigned b0, unsigned b1) {
-  const bool is_tf32 = type == Operand::kTf32;
-  if (is_tf32) require_capability(80, "tf32");
+  if (type != Operand::kHalf) require_capability(80, "tf32 or bfloat16");
   WarpMma mma{sums, a, {b0, b1}};
-  meet_whole_warp("at an mma", &mma, is_tf32 ? multiply_for_warp<Operand::kTf32> : multiply_for_warp<Operand::kHalf>);
+  meet_whole_warp("at an mma", &mma,
+                  type == Operand::kTf32   ? multiply_for_warp<Operand::kTf32>
+                  : type == Operand::kHalf ? multiply_for_warp<Operand::kHalf>
+                                           : multiply_for_warp<Operand::kBfloat16>);
 }
 
 void fence_group_mma() { this_thread().has_fenced_mma = true; }

@@ -109,7 +109,10 @@ def test_shuffles_and_barriers(emulator):
     np.testing.assert_array_equal(emulator.run(body, values, 2), values.sum(axis=1))
 
 
-@pytest.mark.parametrize(("dtype", "multiply"), [(np.float16, "mma_sync<OperandType::kFloat16>"), (np.float32, "mma_sync<OperandType::kTf32>")])
+@pytest.mark.parametrize(
+    ("dtype", "multiply"),
+    [(np.float16, "mma_sync<OperandType::kFloat16>"), (np.float32, "mma_sync<OperandType::kTf32>")],
+)
 def test_a_warp_multiplies(emulator, dtype, multiply):
     body = f"""
         cp_async(shared + 4 * t, p.in + 4 * t, true);

@@ -74,6 +74,20 @@ __device__ __forceinline__ unsigned to_float16_pair(float first, float second) {
   return pair;
 }
 
+__device__ __forceinline__ unsigned to_bfloat16_pair(float first, float second) {
+#if __CUDA_ARCH__ >= 800
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+#else
+  const auto rounded = [](float value) {
+    const unsigned bits = __float_as_uint(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return rounded(first) | rounded(second) << 16;
+#endif
+}
+
 // Arithmetic.
 
 /// '+', '-' or '*' on indices whose result must not wrap. Only the emulator checks that.
@@ -179,6 +193,7 @@ __device__ __forceinline__ void mma_sync(float (&sums)[4], const unsigned (&a)[4
 #if __CUDA_ARCH__ >= 800
   if constexpr (kType == OperandType::kTf32) STEPPE_MMA_M16N8("k8", "tf32.tf32");
   if constexpr (kType == OperandType::kFloat16) STEPPE_MMA_M16N8("k16", "f16.f16");
+  if constexpr (kType == OperandType::kBfloat16) STEPPE_MMA_M16N8("k16", "bf16.bf16");
 #else
   static_assert(kType == OperandType::kFloat16);
   STEPPE_MMA_SYNC(

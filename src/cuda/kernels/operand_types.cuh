@@ -12,7 +12,7 @@ struct Bfloat16 {
   unsigned short bits;
 };
 
-enum class OperandType : unsigned char { kFloat32, kTf32, kFloat16 };
+enum class OperandType : unsigned char { kFloat32, kTf32, kFloat16, kBfloat16 };
 
 /// `Type` is what an operand is in memory.
 template <OperandType kType>
@@ -22,6 +22,10 @@ struct ElementOf {
 template <>
 struct ElementOf<OperandType::kFloat16> {
   using Type = Float16;
+};
+template <>
+struct ElementOf<OperandType::kBfloat16> {
+  using Type = Bfloat16;
 };
 
 /// One instruction of the tensor cores takes this much of K, whatever the type.

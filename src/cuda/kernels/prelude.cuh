@@ -77,13 +77,8 @@ struct Unsigned<T, true> {
   using Type = unsigned long long;
 };
 
-STEPPE_DEVICE unsigned to_bfloat16(float value) {
-  const unsigned bits = __float_as_uint(value);
-  return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
 STEPPE_DEVICE float round_to(Float16, float value) { return from_float16(to_float16_pair(value, 0.F)); }
-STEPPE_DEVICE float round_to(Bfloat16, float value) { return __uint_as_float(to_bfloat16(value) << 16); }
+STEPPE_DEVICE float round_to(Bfloat16, float value) { return __uint_as_float(to_bfloat16_pair(0.F, value)); }
 
 /// Elements as they lie in memory. They are converted only when picked, so a load need not be waited for until then.
 template <class T, int kCount>
@@ -119,7 +114,7 @@ STEPPE_DEVICE Vector<T, kCount> pack(const Element (&elements)[kCount]) {
     if constexpr (math::kSame<T, Float16>) {
       if (i % 2 == 0) vector.words[i / 2] = to_float16_pair(elements[i], elements[(i + 1) % kCount]);
     } else if constexpr (math::kSame<T, Bfloat16>) {
-      vector.words[i / 2] |= to_bfloat16(elements[i]) << i % 2 * 16;
+      if (i % 2 == 0) vector.words[i / 2] = to_bfloat16_pair(elements[i], elements[(i + 1) % kCount]);
     } else if constexpr (math::kSame<T, float>) {
       vector.words[i] = __float_as_uint(elements[i]);
     } else if constexpr (sizeof(T) == 8) {

@@ -155,6 +155,7 @@ __device__ __forceinline__ void fence_accumulator(float& sum) { asm volatile("" 
                : "+l"(a), "+l"(b), STEPPE_BIND_##n)
 #define STEPPE_MULTIPLY(n)                                                                     \
   if constexpr (kN == (n) && kType == OperandType::kFloat16) STEPPE_WGMMA(n, "k16.f32.f16.f16", ", 0, 0"); \
+  if constexpr (kN == (n) && kType == OperandType::kBfloat16) STEPPE_WGMMA(n, "k16.f32.bf16.bf16", ", 0, 0"); \
   if constexpr (kN == (n) && kType == OperandType::kTf32) STEPPE_WGMMA(n, "k8.f32.tf32.tf32", "");
 
 /// Multiplies 64 rows by `kN` columns over `kMmaKBytes`, and adds that to `sums`.

@@ -389,7 +389,7 @@ class Reader {
     const OperatorCost& top = costs[0];
     const auto precision = profile_.environment.find("precision");
     const bool could_halve = ours_ && on_gpu_ && is_matrix_operator(top.op_type) &&
-                             precision != profile_.environment.end() && precision->second != "fp16";
+                             precision != profile_.environment.end() && !precision->second.ends_with("16");
     findings_.push_back({"costliest_operator", top.us,
                          fmt::format("{} takes {}, in {}", printable(top.op_type), of_run(top.us),
                                      counted(std::ssize(top.kernels), unit_)),

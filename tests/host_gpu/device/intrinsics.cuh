@@ -31,6 +31,10 @@ inline unsigned to_float16_pair(float first, float second) {
   return host_gpu::narrow_to_half(first) | unsigned{host_gpu::narrow_to_half(second)} << 16;
 }
 
+inline unsigned to_bfloat16_pair(float first, float second) {
+  return host_gpu::narrow_to_bfloat16(first) | unsigned{host_gpu::narrow_to_bfloat16(second)} << 16;
+}
+
 template <char kOperator, class Index>
 Index exactly(Index a, Index b) {
   Index result;
@@ -68,6 +72,7 @@ inline void ldmatrix(unsigned (&words)[4], const void* row) { host_gpu::load_fra
 inline void ldmatrix_trans(unsigned (&words)[4], const void* row) { host_gpu::load_fragments(words, row, true); }
 
 constexpr host_gpu::Operand emulated(OperandType type) {
+  if (type == OperandType::kBfloat16) return host_gpu::Operand::kBfloat16;
   return type == OperandType::kTf32 ? host_gpu::Operand::kTf32 : host_gpu::Operand::kHalf;
 }
 

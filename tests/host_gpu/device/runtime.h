@@ -58,6 +58,7 @@ unsigned ballot(unsigned mask, bool predicate);
 
 float widen_half(unsigned short bits);
 unsigned short narrow_to_half(float value);
+unsigned short narrow_to_bfloat16(float value);
 
 /// cp.async of 16 bytes, or of zeros if `from` is null. Nothing arrives before the thread waits for it.
 void start_copy(void* to, const void* from);
@@ -65,7 +66,7 @@ void commit_copies();
 /// Finishes all groups but the last `pending`.
 void finish_copies(int pending);
 
-enum class Operand { kHalf, kTf32 };
+enum class Operand { kHalf, kBfloat16, kTf32 };
 /// ldmatrix.x4.
 void load_fragments(unsigned* fragments, const void* row, bool transposed);
 /// mma.sync.m16n8, over 32 bytes of the reduction axis.
