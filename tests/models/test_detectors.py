@@ -31,7 +31,7 @@ def dense_tensors(graph):
 
 
 def fix_decisions(model, feed):
-    """Makes constants of the indices and masks that ONNX Runtime finds from floats, so that every run sees its regions."""
+    """Makes constants of the indices and masks that ONNX Runtime finds, so that every run sees its regions."""
     deciders = {"TopK", "If", "NonMaxSuppression", "NonZero"}
     names = [name for node in model.graph.node if node.op_type in deciders for name in node.output]
     values = zoo.reference_session(with_outputs(model, names)).run(None, feed)

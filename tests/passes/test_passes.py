@@ -5,7 +5,7 @@ import pytest
 
 import steppe
 from operator_cases import Table, f32, i64, model_of, noise, op
-from support import model_from_text, run_program
+from support import model_from_text
 
 
 def kernels(table, target="sm_90"):
@@ -84,22 +84,6 @@ def test_the_answer(name, device):
 def test_a_pass_can_be_turned_off(monkeypatch):
     monkeypatch.setenv("STEPPE_SKIP_PASSES", "fuse_attention")
     assert "attention" not in kinds(CASES["projections merge and attention fuses"][0])
-
-
-@pytest.mark.parametrize(
-    ("target", "precision"),
-    [(f"sm_{chip}", "fp16") for chip in (75, 86, 90, 120)] + [(f"sm_{chip}", "tf32") for chip in (80, 89, 90, 100)],
-)
-def test_nvrtc_compiles_each_kind_of_kernel(target, precision, tmp_path):
-    table = CASES["projections merge and attention fuses"][0]
-    model, _ = model_of([op("Softmax", table.calls[0])], table.declared({"N": 1, "L": 9}), table.opset)
-    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
-    options = ["--target", target, "--precision", precision, "--compile"]
-    real_nvrtc = {"STEPPE_NVRTC": "", "STEPPE_CACHE_DIR": str(tmp_path / "cache")}
-    result = run_program("explain", tmp_path / "model.onnx", *options, env=real_nvrtc)
-    assert result.returncode == 0, result.stderr
-    assert all(cubin.stat().st_size > 1000 for cubin in (tmp_path / "cache").rglob("*.cubin"))
-    assert len(list((tmp_path / "cache").rglob("*.cubin"))) >= 3
 
 
 def plan_of_text(text):

@@ -103,6 +103,15 @@ def test_includes_point_one_way():
     assert backwards == []
 
 
+@pytest.mark.parametrize("folder", ["ir", "passes", "plan"])
+def test_the_compiler_names_no_feature_of_a_chip(folder):
+    """It asks `Accelerator` instead."""
+    features = "hopper|turing|ampere|blackwell|geforce|wgmma|warp|swizzle|cp.async|mma.sync|tensor.?map|row_bytes"
+    pattern = re.compile(rf"{features}|cluster|compute.capabil|multiprocessor|(?<![a-z])(tma|sm_?\d\d)", re.IGNORECASE)
+    files = (ROOT / "src" / folder).rglob("*.*")
+    assert [(file.name, found[0]) for file in files for found in pattern.finditer(file.read_text())] == []
+
+
 def test_the_driver_layer_stands_alone():
     sources = {file.name: file.read_text() for file in (ROOT / "src/cuda/driver").iterdir()}
     assert [name for name, text in sources.items() if re.search(r'#include "cuda/(runtime|jit)/', text)] == []

@@ -1,0 +1,61 @@
+"""The real NVRTC compiles every kind of kernel. The emulator's compiler takes code that it refuses."""
+
+import re
+
+import onnx
+import pytest
+
+from operator_cases import noise
+from support import ROOT, model_from_text, run_program
+
+KERNELS = ROOT / "src/cuda/kernels"
+EVERY_KIND = """
+g (float[1,16,12,12] image, float[2,24,32] tokens, float[1,40,4] boxes, float[1,1,40] scores, float[L] many) =>
+  (regions, attended, top, places, kept, found, states, gated, chosen)
+  <int64[1] zero = {0}, int64[1] forty = {40}, float half = {0.5}> {
+    features = Conv<pads=[1,1,1,1]>(image, filters)
+    corners = Squeeze(boxes, zero)
+    images = ConstantOfShape<value=int64[1]{0}>(forty)
+    regions = RoiAlign<output_height=2, output_width=2>(features, corners, images)
+    keys = Transpose<perm=[0,2,1]>(tokens)
+    products = MatMul(tokens, keys)
+    weights = Softmax(products)
+    attended = MatMul(weights, tokens)
+    squares = MatMul(keys, tokens)
+    gated = Softmax(squares)
+    top, places = TopK(many, forty)
+    kept = NonMaxSuppression(boxes, scores, forty, half)
+    positive = Greater(many, half)
+    found = NonZero(positive)
+    states = LSTM<hidden_size=16>(tokens, input_weights, state_weights)
+    peak = ReduceMax<keepdims=0>(many)
+    is_high = Greater(peak, half)
+    chosen = If(is_high) <then_branch = t () => (float[L] a) { a = Neg(many) },
+                          else_branch = e () => (float[L] b) { b = Exp(many) }>
+}"""
+
+
+def included_by(text):
+    names = set(re.findall(r'^#include "(\w+\.cuh)"', text, re.MULTILINE))
+    return names.union(*(included_by(next(KERNELS.rglob(name)).read_text()) for name in names))
+
+
+@pytest.mark.parametrize(
+    ("chip", "precision"),
+    [(75, "fp16"), (80, "tf32"), (86, "bf16"), (89, "fp32"), (90, "bf16"), (90, "tf32"), (100, "tf32"), (120, "fp16")],
+)
+def test_every_device_file_is_compiled(chip, precision, tmp_path):
+    weights = {"filters": noise(16, 16, 3, 3), "input_weights": noise(1, 64, 32), "state_weights": noise(1, 64, 16)}
+    onnx.save(model_from_text(EVERY_KIND, initializers=weights), tmp_path / "model.onnx")
+    options = ["--target", f"sm_{chip}", "--precision", precision, "--compile"]
+    real_nvrtc = {"STEPPE_NVRTC": "", "STEPPE_CACHE_DIR": str(tmp_path / "cache")}
+    result = run_program("explain", tmp_path / "model.onnx", *options, env=real_nvrtc)
+    assert result.returncode == 0, result.stderr
+    sources = list((tmp_path / "cache").rglob("*.cu"))
+    assert all(source.with_suffix(".cubin").stat().st_size > 1000 for source in sources)
+    expected = {file.name for file in KERNELS.rglob("*.cuh")}
+    if chip != 90:
+        expected = {name for name in expected if not name.startswith("sm90")}
+    if precision == "fp32":
+        expected = {name for name in expected if "attention" not in name}
+    assert expected - included_by("\n".join(source.read_text() for source in sources)) == set()
