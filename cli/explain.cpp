@@ -5,7 +5,6 @@
 #include "commands.h"
 #include "fail.h"
 #include "shapes.h"
-#include "steppe/explain.h"
 #include "text.h"
 
 namespace steppe::cli {

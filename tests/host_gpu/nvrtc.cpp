@@ -1,5 +1,6 @@
 #pragma GCC visibility push(default)
 #include <nvrtc.h>
+#include <regex>
 #pragma GCC visibility pop
 
 #include <algorithm>
@@ -20,9 +21,10 @@ namespace {
 /// release has, so that the kernel cache keeps the two kinds of image apart.
 std::pair<int, int> posed_version() {
   static const std::string name = file_holding(reinterpret_cast<const void*>(&posed_version)).filename();
-  std::pair version(emulated_driver_version() / 1000, 99);
-  std::sscanf(name.c_str(), "libnvrtc.so.%d.%d", &version.first, &version.second);
-  return version;
+  std::smatch numbers;
+  if (!std::regex_search(name, numbers, std::regex(R"(^libnvrtc\.so\.(\d+)(?:\.(\d+))?)")))
+    return {emulated_driver_version() / 1000, 99};
+  return {std::stoi(numbers[1]), numbers[2].matched ? std::stoi(numbers[2]) : 99};
 }
 
 std::vector<int> architectures_known() {

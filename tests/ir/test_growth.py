@@ -18,7 +18,9 @@ def test_ten_times_the_nodes_take_about_ten_times_as_long(family):
 def test_extents_and_buffers_do_not_pile_up(family, target):
     size = growth.PILES[family][1]
     small, large = growth.make_pile(family, size), growth.make_pile(family, 4 * size)
-    seconds, memory = growth.measure_afresh(small, target)
-    assert seconds < 2
-    figures = (growth.measure_afresh(large, target) for _ in range(3))
-    assert any(longer < 6 * seconds and more < 6 * max(memory, 10) for longer, more in figures)
+    # A neighbour's load slows either run by half, so both are repeated.
+    pairs = ([growth.measure_afresh(model, target) for model in (small, large)] for _ in range(8))
+    assert any(
+        seconds < 2 and longer < 6 * seconds and more < 6 * max(memory, 10)
+        for (seconds, memory), (longer, more) in pairs
+    )

@@ -58,7 +58,7 @@ class MatmulRoutine final : public GeneratedRoutine {
     const Dim batch = product(result.batch);
     const Dim m = product(result.lines);
     const Dim n = result.length;
-    const Dim k = a.dim(-1);
+    const Dim& k = a.dim(-1);
     batch_ = want(batch);
     m_ = want_bound(m);
     n_ = want(n);
