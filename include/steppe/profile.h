@@ -73,6 +73,7 @@ struct Profile {
   std::vector<std::string> labels;
   std::vector<ProfileRun> runs;
   std::vector<std::string> notes;  ///< What a reader should know, such as that the file was cut off. Holds no names.
+  std::string file;  ///< The path that `load_profile` read it from. It labels reports and diffs, and is not saved.
 
   /// The index of `text` in `labels`, which gains it if it is new.
   int label(const std::string& text) {

@@ -183,3 +183,17 @@ def test_the_exit_status(words, status):
     process = run_program("diff", f"{before}.json", f"{after}.json", "--json", *(f"--fail-above={x}" for x in limit))
     assert process.returncode == status
     assert json.loads(process.stdout)["verdict"] == {"ab": "slower", "ba": "faster", "aa": "same"}[before + after]
+
+
+def test_each_side_is_labelled_with_its_file_and_version(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    file = json.loads((Path(__file__).parents[1] / "data" / "profile_version_1.json").read_text())
+    for name, version in (("old.json", "1.2.3"), ("new.json", "1.3.0")):
+        file["environment"]["version"] = version
+        Path(name).write_text(json.dumps(file))
+    diff = steppe.diff("old.json", "new.json")
+    assert "Before   old.json: Steppe 1.2.3 on " in str(diff)
+    assert "After    new.json: Steppe 1.3.0 on " in str(diff)
+    assert [diff.report()[side]["file"] for side in ("before", "after")] == ["old.json", "new.json"]
+    hidden = steppe.diff("old.json", "new.json", anonymize=True)
+    assert ".json" not in str(hidden) + json.dumps(hidden.report())

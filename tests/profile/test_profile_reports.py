@@ -296,3 +296,23 @@ def test_the_pages_render_in_a_browser(tmp_path):
         assert "<canvas" in shown
         assert "&lt;/script&gt;&lt;img src=x" in shown
         assert "<img" not in shown
+
+
+def test_a_report_is_labelled_with_its_file():
+    Path("old\x1b.json").write_text(VERSION_1.read_text())
+    profile = steppe.load_profile("old\x1b.json")
+    assert str(profile).startswith("old\\x1b.json: Steppe ")
+    profile.save_html("named.html")
+    profile.anonymized().save_html("anonymous.html")
+    assert "old\\u001b.json" in Path("named.html").read_text()
+    assert ".json" not in str(profile.anonymized()) + Path("anonymous.html").read_text()
+
+
+def test_a_finding_names_the_costliest_node_even_of_a_lesser_operator():
+    many = [Node(f"conv{index}", "Conv", 1000) for index in range(10)]
+    found = findings(repeat([*many, Node("pool", "RoiAlign", 3000)], noise=0))
+    assert found["costliest_operator"]["op_types"] == ["Conv"]
+    assert found["costliest_node"]["nodes"] == ["pool"]
+    assert 'RoiAlign "pool", takes 3.00 ms' in found["costliest_node"]["title"]
+    once = findings(repeat([*many, Node("stem", "Conv", 3000)], noise=0))
+    assert ("costliest_node" not in once, once["costliest_operator"]["nodes"][0]) == (True, "stem")

@@ -34,7 +34,7 @@ std::string headline(const State& state) {
 std::string describe_side(const State& state, int side) {
   const Profile& profile = state.profiles[side];
   const Samples& walls = state.summaries[side].walls;
-  std::string text = describe_engine(profile) + (profile.model.empty() ? "" : ", " + printable(profile.model));
+  const std::string text = describe_profile(profile);
   if (walls.size() == 1) return text + ", " + format_time(walls[0]);
   return fmt::format("{}, {} runs of {} to {}", text, walls.size(), format_time(std::ranges::min(walls)),
                      format_time(std::ranges::max(walls)));
@@ -59,7 +59,7 @@ void write_diff(JsonWriter& json, const State& state) {
     json.line().key(side == 0 ? "before" : "after").open('{').member("engine", key_of(profile.engine));
     json.member("wall_ms", median(state.wall.samples[side]) / 1000).member("summary", describe_side(state, side));
     json.member("runs", static_cast<int>(state.wall.samples[side].size()));
-    json.member("environment", profile.environment).close('}');
+    json.member("file", profile.file).member("environment", profile.environment).close('}');
   }
   json.line().key("causes").open('[');
   for (const Cause& cause : state.causes) {

@@ -40,6 +40,7 @@ Profile load_profile(const std::filesystem::path& path) {
   if (profile.runs.empty()) {
     fail(ErrorKind::kInvalidArgument, "{} is not a profile of a run: it ends before the model has run", json.file());
   }
+  profile.file = path.string();
   return profile;
 }
 

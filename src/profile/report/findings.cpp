@@ -38,6 +38,7 @@ class Reader {
     find_distance_from_limit();
     find_profiler_cost();
     find_costliest_operator();
+    find_costliest_node();
     std::ranges::stable_sort(findings_, std::greater(), &Finding::cost_us);
     return std::move(findings_);
   }
@@ -396,6 +397,29 @@ class Reader {
                          "The costliest: " + list_kernels(top.kernels) + ".",
                          could_halve ? "Run with --precision fp16, and confirm the results with `steppe check`." : "",
                          top.kernels});
+  }
+
+  /// One node may outweigh each of the many that make another operator the costliest.
+  void find_costliest_node() {
+    const std::vector<int> ranked =
+        select([&](int k) { return cost(k).us > 0 && cost(k).waited_for.empty() && !kernel(k).nodes.empty(); });
+    if (ranked.empty()) return;
+    const int top = ranked[0];
+    const std::string name = quote(name_of(kernel(top)));
+    const auto names_it = [&](const Finding& finding) { return finding.text.find(name) != std::string::npos; };
+    if (std::ranges::any_of(findings_, names_it)) return;
+    // Where the time is in no node, as on a GPU that ONNX Runtime only queues work for, naming one would mislead.
+    const auto blames_nodes = [](const Finding& finding) {
+      return finding.kind == std::string_view("costliest_operator");
+    };
+    if (std::ranges::none_of(findings_, blames_nodes)) return;
+    Finding finding{"costliest_node", cost(top).us};
+    finding.title =
+        fmt::format("The costliest {}, {}, takes {}", unit_, describe_kernel(kernel(top)), of_run(cost(top).us));
+    finding.text = ranked.size() == 1 ? fmt::format("No other {} takes any time.", unit_)
+                                      : "The next: " + list_kernels({ranked.begin() + 1, ranked.end()}) + ".";
+    finding.kernels = {top};
+    findings_.push_back(std::move(finding));
   }
 
   static constexpr const char* kBranchAdvice =

@@ -143,7 +143,7 @@ std::string report_text(const Profile& source, int top) {
   using namespace profiling;
   constexpr std::size_t kMostOperators = 8;
   const Summary summary(source);
-  std::string text = describe_engine(source) + (source.model.empty() ? "" : ", " + printable(source.model)) + '\n';
+  std::string text = describe_profile(source) + '\n';
   text += wrap("", headline(summary));
   int number = 0;
   for (const Finding& finding : find_findings(summary)) {
@@ -182,7 +182,7 @@ std::string report_json(const Profile& source) {
 std::string report_html(const Profile& source) {
   const profiling::Summary summary(source);
   profiling::JsonWriter json;
-  profiling::write_report(json.open('{').key("report"), summary);
+  profiling::write_report(json.open('{').member("file", source.file).key("report"), summary);
   profiling::write_timeline(json.key("timeline"), summary);
   return profiling::make_page(json.close('}').finish());
 }

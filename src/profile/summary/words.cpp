@@ -43,6 +43,11 @@ std::string describe_engine(const Profile& profile) {
   return spell(kNames, profile.engine) + entry(" ", "version") + place + entry(" in ", "precision");
 }
 
+std::string describe_profile(const Profile& profile) {
+  return (profile.file.empty() ? "" : printable(profile.file) + ": ") + describe_engine(profile) +
+         (profile.model.empty() ? "" : ", " + printable(profile.model));
+}
+
 std::string format_time(double us) {
   const double size = std::abs(us);
   const double scale = size < 999.5 ? 1 : size < 999'500 ? 1e3 : 1e6;

@@ -21,6 +21,8 @@ inline const char* key_of(SpanKind kind) { return spell(kSpanKindKeys, kind); }
 const char* unit_of(Engine engine);
 /// "Steppe 0.1.0 on NVIDIA H100 in tf32", as far as the profile tells.
 std::string describe_engine(const Profile& profile);
+/// "before.json: Steppe 0.1.0 on NVIDIA H100 in tf32, model.onnx", as far as the profile tells.
+std::string describe_profile(const Profile& profile);
 
 /// Three digits and a unit: "12.3 µs", "1.73 ms", "2.10 s".
 std::string format_time(double us);

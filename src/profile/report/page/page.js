@@ -4,7 +4,7 @@ function notes(list) {
   return list.length > 0 && make("section", make("h2", "Notes"), list.map((note) => make("p.faint", note)));
 }
 
-function reportPage({ report, timeline: runs }) {
+function reportPage({ file, report, timeline: runs }) {
   const share = (ms) => percent(ms / report.wall_ms);
   const row = (label, ms, colour) => ({ label, size: ms, colour, figures: [time(ms), share(ms)] });
   const unit = { steppe: "Kernels", onnxruntime: "Nodes", tensorrt: "Layers" }[report.engine];
@@ -29,7 +29,7 @@ function reportPage({ report, timeline: runs }) {
   return [
     make("h1", runs.title),
     make("p", report.summary),
-    make("p.faint", [report.model, ...Object.entries(report.environment).map(([key, value]) => `${key}: ${value}`)].filter(Boolean).join(" · ")),
+    make("p.faint", [file, report.model, ...Object.entries(report.environment).map(([key, value]) => `${key}: ${value}`)].filter(Boolean).join(" · ")),
     report.findings.length > 0 && make("h2", "Findings"),
     ...report.findings.map((f) => card(make("b", time(f.cost_ms)), f.title, f.text, f.advice)),
     timeline("Timeline", runs),
