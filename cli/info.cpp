@@ -3,6 +3,7 @@
 #include "commands.h"
 #include "fail.h"
 #include "steppe/device.h"
+#include "steppe/support.h"
 #include "text.h"
 
 namespace steppe::cli {
@@ -34,8 +35,15 @@ void print_values(const char* title, const std::vector<ValueInfo>& values) {
   print_table(rows, "  ");
 }
 
-void print_model(const std::string& path, const ModelInfo& info) {
+std::string verdict_on(const Support& support) {
+  if (!support.obstacles.empty()) return "no, for the reasons at the end";
+  if (support.unchecked.empty()) return "yes";
+  return "probably: Steppe has all its operators, but the first call checks the rest, because " + support.unchecked;
+}
+
+void print_model(const std::string& path, const ModelInfo& info, const Support& support) {
   std::vector<Row> rows{{"Model", printable(path)},
+                        {"Runs", verdict_on(support)},
                         {"Opset", fmt::format("{} (IR version {})", info.opset, info.ir_version)},
                         {"Nodes", std::to_string(info.node_count)}};
   if (!info.producer.empty()) rows.push_back({"Producer", printable(info.producer)});
@@ -44,6 +52,7 @@ void print_model(const std::string& path, const ModelInfo& info) {
   print_values("Inputs", info.inputs);
   print_values("Inputs with a default", info.optional_inputs);
   print_values("Outputs", info.outputs);
+  if (!support.obstacles.empty()) fmt::print("\nWhat stands in the way\n{}\n", support.obstacles);
 }
 
 }  // namespace
@@ -52,7 +61,7 @@ void info_command(const Arguments& arguments) {
   const std::optional<Model> model =
       arguments.model.empty() ? std::nullopt : std::optional(Model::open(arguments.model));
   print_system();
-  if (model) print_model(arguments.model, model->info());
+  if (model) print_model(arguments.model, model->info(), check_support(*model));
 }
 
 }  // namespace steppe::cli

@@ -121,7 +121,7 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
   bench.add_flag("--json", arguments.json, "Print JSON");
   bench.callback([&] { bench_command(arguments); });
 
-  CLI::App& info = *app.add_subcommand("info", "Describe this machine's GPUs, and a model's inputs and outputs");
+  CLI::App& info = *app.add_subcommand("info", "Describe this machine's GPUs, and say whether Steppe can run a model");
   info.add_option("MODEL", arguments.model, "An ONNX file")->type_name("");
   info.callback([&] { info_command(arguments); });
 

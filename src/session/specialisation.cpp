@@ -14,7 +14,8 @@ namespace {
 
 std::string_view first_line(std::string_view text) { return text.substr(0, text.find('\n')); }
 
-/// A file may use one name for extents that can never be equal. Its graph is then possible only without the ties.
+}  // namespace
+
 std::unique_ptr<Graph> import_tied_if_possible(const onnx::Model& model, onnx::Assumptions assumptions) {
   try {
     return onnx::import_graph(model, assumptions);
@@ -29,8 +30,6 @@ std::unique_ptr<Graph> import_tied_if_possible(const onnx::Model& model, onnx::A
     }
   }
 }
-
-}  // namespace
 
 Plan specialise(const onnx::Model& model, const onnx::Assumptions& assumptions, const Target& target) {
   model.storage.require_unchanged();

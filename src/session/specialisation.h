@@ -8,6 +8,9 @@
 
 namespace steppe {
 
+/// A file may use one name for extents that can never be equal. Its graph is then possible only without the ties.
+std::unique_ptr<Graph> import_tied_if_possible(const onnx::Model& model, onnx::Assumptions assumptions);
+
 /// Imports, optimises and plans.
 Plan specialise(const onnx::Model& model, const onnx::Assumptions& assumptions, const Target& target);
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 
 import numpy as np
 import onnx
@@ -279,6 +280,42 @@ def test_info_describes_the_machine_and_the_model():
     assert both.startswith(machine)
     assert "Opset  21" in both
     assert both.endswith("Inputs\n  a  float32[N,M]\n  b  float32[N,M]\n\nOutputs\n  y  float32[N,M]\n")
+
+
+@pytest.mark.parametrize(
+    ("graph", "verdict"),
+    [
+        ("(float[N] x) => (float[N] y) { y = Neg(x) }", "yes\n"),
+        ("(float[] x) => (float[] y) { y = Neg(x) }", 'because the file gives no rank for input "x"\n'),
+        ("(float[2,3] x, int64[1] k) => (float[] y) { y = ReduceSum(x, k) }", "a value that only a call brings\n"),
+    ],
+    ids=["whole", "unknown rank", "guard"],
+)
+def test_info_says_how_sure_it_is_that_a_model_runs(graph, verdict):
+    onnx.save(model_from_text(f"g {graph}"), "other.onnx")
+    text = succeed("info other.onnx")
+    assert re.search(rf"^Runs +(probably: .*)?{verdict}", text, re.MULTILINE), text
+    assert "stands in the way" not in text
+
+
+@pytest.mark.parametrize(
+    ("graph", "reasons"),
+    [
+        ("(float[2] x) => (float[2] y) { t = Fold(x) y = acme.Twist(t) }", ["Fold", "Twist"]),
+        ("(string[2] x) => (string[2] y) { y = Identity(x) }", ['input "x"']),
+        ("(float[2] x) => (float[2] y) { y = Neg <speed = 3> (x) }", ["Neg", 'attribute "speed"']),
+        ("(float[2,3] x) => (float[2,3] y) { y = MatMul(x, x) }", ["MatMul"]),
+    ],
+    ids=["operators", "type", "attribute", "shapes"],
+)
+def test_info_gives_the_error_of_a_load(graph, reasons):
+    onnx.save(model_from_text(f"g {graph}"), "other.onnx")
+    described, _, obstacles = succeed("info other.onnx").partition("\nWhat stands in the way\n")
+    assert re.search(r"^Runs +no,", described, re.MULTILINE)
+    assert all(reason in obstacles for reason in reasons)
+    with pytest.raises(steppe.SteppeError) as refusal:
+        steppe.InferenceSession("other.onnx", providers=["CPUExecutionProvider"])
+    assert obstacles == f"{refusal.value}\n"
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_90"])
