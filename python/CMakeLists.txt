@@ -25,8 +25,8 @@ target_link_libraries(_native PRIVATE steppe)
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} BUILD_RPATH_USE_ORIGIN ON INSTALL_RPATH
                                                                                                        "$ORIGIN")
 
-file(GLOB package_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/steppe steppe/*.py steppe/*.pyi
-     steppe/_path/*.py steppe/ray/*.py steppe/py.typed)
+file(GLOB_RECURSE package_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/steppe steppe/*.py steppe/*.pyi
+     steppe/py.typed)
 foreach(name IN LISTS package_files)
   add_custom_command(
     OUTPUT ${package}/${name}

@@ -44,6 +44,7 @@ struct ModelInfo {
   std::string domain;
   std::string description;
   std::map<std::string, std::string> metadata;
+  std::string graph_description;
 };
 
 /// A parsed ONNX file. Copies share it.

@@ -46,4 +46,8 @@ struct ExtractSummary {
 STEPPE_API ExtractSummary extract(const Model& model, const std::vector<std::string>& nodes,
                                   const std::filesystem::path& path, const InputShapes& shapes = {});
 
+/// The model with copies of `values` in place of its main graph's initializers of those names, for a session to load.
+/// Types and shapes must be equal. A name that the model lacks is passed over, so that one list can serve several.
+STEPPE_API Model replace_initializers(const Model& model, const std::vector<NamedTensor>& values);
+
 }  // namespace steppe

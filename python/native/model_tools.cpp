@@ -122,12 +122,33 @@ Profile profile_model(const Model& model, const nb::list& feeds, std::string_vie
   return unlocked([&] { return profile(model, cases, options); });
 }
 
+Model with_initializers(const Model& model, const nb::dict& values) {
+  const std::vector<NamedTensor> tensors = feed_from_python(values);
+  return unlocked([&] { return replace_initializers(model, tensors); });
+}
+
+void make_profiler(SessionProfiler* place, const Model& model, const Session& session, int threads,
+                   const nb::list& keep_fp32, std::size_t most_events) {
+  new (place)
+      SessionProfiler(model, session, {.threads = threads, .keep_fp32 = names_from_python(keep_fp32)}, most_events);
+}
+
+std::optional<Profile> finish_profiler(SessionProfiler& profiler) {
+  Profile recorded = unlocked([&] { return profiler.finish(); });
+  if (recorded.runs.empty()) return std::nullopt;
+  return recorded;
+}
+
 }  // namespace
 
 void bind_model_tools(nb::module_& module) {
+  nb::class_<SessionProfiler>(module, "Profiler")
+      .def("__init__", make_profiler, nb::keep_alive<1, 3>())
+      .def("finish", finish_profiler);
   module.def("write_shapes", write_shapes_of);
   module.def("compile_kernels", compile_model);
   module.def("profile", profile_model);
+  module.def("replace_initializers", with_initializers);
   module.def("extract", extract_from);
   module.def("check", check_model, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
 }

@@ -10,9 +10,19 @@
 #include "bindings.h"
 #include "interruptible.h"
 #include "steppe/explain.h"
+#include "steppe/measure.h"
 
 namespace steppe::python {
 namespace {
+
+/// Returns the result of `run`, which `profiler` records if there is one.
+template <class Run>
+auto maybe_profiled(SessionProfiler* profiler, const std::vector<NamedTensor>& inputs, const Run& run) {
+  if (profiler == nullptr) return run();
+  decltype(run()) results;
+  profiler->record(inputs, [&] { results = run(); });
+  return results;
+}
 
 /// A run's arguments, kept in the form that the session takes, so that a run converts nothing.
 class Binding {
@@ -37,7 +47,7 @@ class Binding {
     requests_.clear();
   }
 
-  void run(const Session& session, nb::handle options) {
+  void run(const Session& session, nb::handle options, SessionProfiler* profiler) {
     // Freed first, the last run's outputs come back from the pool, and a recorded graph meets the same addresses.
     clear_results();
     if (requests_.empty()) {
@@ -45,7 +55,7 @@ class Binding {
     }
     running_ = true;
     try {
-      results_ = run_unlocked(session, options);
+      results_ = run_unlocked(session, options, profiler);
     } catch (...) {
       running_ = false;
       throw;
@@ -77,9 +87,9 @@ class Binding {
     }
   }
 
-  std::vector<Tensor> run_unlocked(const Session& session, nb::handle options) const {
+  std::vector<Tensor> run_unlocked(const Session& session, nb::handle options, SessionProfiler* profiler) const {
     const Interruptible unlocked(options);
-    return session.run(inputs_, requests_);
+    return maybe_profiled(profiler, inputs_, [&] { return session.run(inputs_, requests_); });
   }
 
   void require_idle() const {
@@ -123,6 +133,7 @@ nb::dict describe_metadata(const Model& model) {
   result["graph_name"] = to_python(info.graph_name);
   result["domain"] = to_python(info.domain);
   result["description"] = to_python(info.description);
+  result["graph_description"] = to_python(info.graph_description);
   result["version"] = info.model_version;
   result["custom_metadata_map"] = custom;
   return result;
@@ -166,13 +177,14 @@ Session load_session(const Model& model, std::optional<Device> device, std::stri
 }
 
 std::vector<Tensor> run_session(const Session& session, const nb::list& output_names, const nb::dict& feed,
-                                nb::handle options, bool on_device) {
+                                nb::handle options, bool on_device, SessionProfiler* profiler) {
   const std::vector<NamedTensor> inputs = feed_from_python(feed);
   std::vector<OutputRequest> requests;
   const Device device = on_device ? session.device() : Device::cpu();
   for (const nb::handle name : output_names) requests.push_back({from_python(name), device, std::nullopt});
   const Interruptible unlocked(options);
-  return requests.empty() ? session.run(inputs) : session.run(inputs, requests);
+  return maybe_profiled(profiler, inputs,
+                        [&] { return requests.empty() ? session.run(inputs) : session.run(inputs, requests); });
 }
 
 std::string explain_as_json(const Model& model, const std::string& target, std::string_view precision,
@@ -230,7 +242,7 @@ void bind_session(nb::module_& module) {
       .def_prop_ro("precision", [](const Session& session) { return name_of(session.precision()); })
       .def("stats", describe_stats)
       .def("run", run_session, nb::arg("output_names"), nb::arg("feed"), nb::arg("options").none(),
-           nb::arg("on_device"));
+           nb::arg("on_device"), nb::arg("profiler").none());
 
   nb::class_<Binding>(module, "Binding")
       .def(nb::init<>())
@@ -238,7 +250,7 @@ void bind_session(nb::module_& module) {
       .def("bind_output", &Binding::bind_output, nb::arg("name"), nb::arg("device"), nb::arg("into").none())
       .def("clear_inputs", &Binding::clear_inputs)
       .def("clear_outputs", &Binding::clear_outputs)
-      .def("run", &Binding::run, nb::arg("session"), nb::arg("options").none())
+      .def("run", &Binding::run, nb::arg("session"), nb::arg("options").none(), nb::arg("profiler").none())
       .def("results", &Binding::results);
 }
 

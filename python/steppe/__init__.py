@@ -1,7 +1,7 @@
 """Steppe runs ONNX models on NVIDIA GPUs, and on the CPU, through the names of ONNX Runtime's Python interface."""
 
 from . import _native, errors
-from ._binding import IOBinding
+from ._binding import IOBinding, SessionIOBinding
 from ._compatibility import (
     disable_telemetry_events,
     enable_telemetry_events,
@@ -9,6 +9,15 @@ from ._compatibility import (
     set_default_logger_severity,
     set_default_logger_verbosity,
     set_seed,
+)
+from ._devices import (
+    OrtAllocatorType,
+    OrtArenaCfg,
+    OrtDevice,
+    OrtDeviceVendorId,
+    OrtMemoryInfo,
+    OrtMemType,
+    create_and_register_allocator,
 )
 from ._explain import explain
 from ._model import ModelMetadata, NodeArg
@@ -18,7 +27,7 @@ from ._options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, Run
 from ._providers import get_all_providers, get_available_providers, get_device
 from ._reports import Diff, Profile, diff, load_profile
 from ._session import InferenceSession
-from ._value import OrtValue
+from ._value import OrtValue, OrtValueVector
 from .errors import SteppeError
 
 __version__: str = _native.version()
@@ -54,6 +63,15 @@ __all__ = [
 # Only programs written for ONNX Runtime need these.
 __all__ += [
     "ExecutionOrder",
+    "OrtAllocatorType",
+    "OrtArenaCfg",
+    "OrtDevice",
+    "OrtDeviceVendorId",
+    "OrtMemType",
+    "OrtMemoryInfo",
+    "OrtValueVector",
+    "SessionIOBinding",
+    "create_and_register_allocator",
     "disable_telemetry_events",
     "enable_telemetry_events",
     "preload_dlls",

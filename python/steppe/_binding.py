@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy.typing as npt
 
 from . import _arrays, _dlpack, _dtypes, _native, errors
+from ._devices import OrtDevice
 from ._providers import parse_device
-from ._value import OrtValue
+from ._value import OrtValue, OrtValueVector
 
 if TYPE_CHECKING:
     from ._session import InferenceSession
@@ -92,6 +93,9 @@ class IOBinding:
         """The last run's outputs, in the order in which they were bound."""
         return [OrtValue(tensor) for tensor in self._prepared.results()]
 
+    def get_outputs_as_ortvaluevector(self) -> OrtValueVector:
+        return OrtValueVector(self.get_outputs())
+
     def copy_outputs_to_cpu(self) -> list[_arrays.Array]:
         return [_arrays.to_array(tensor.copy_to(_native.Device.cpu())) for tensor in self._prepared.results()]
 
@@ -110,12 +114,12 @@ class IOBinding:
     def synchronize_outputs(self) -> None:
         """Has nothing to wait for: a run is complete when it returns."""
 
-    def _run(self, session: _native.Session, run_options: object) -> None:
+    def _run(self, session: _native.Session, run_options: object, profiler: _native.Profiler | None) -> None:
         for producers in (self._input_producers, self._output_producers):
             for producer in producers.values():
                 if producer is not None:
                     _dlpack.follow(producer)
-        self._prepared.run(session, run_options)
+        self._prepared.run(session, run_options, profiler)
 
     def _bind_input(self, name: str, tensor: _native.Tensor, producer: object = None) -> None:
         _require_known("input", name, self._input_types)
@@ -128,3 +132,20 @@ class IOBinding:
         _require_known("output", name, self._output_names)
         self._prepared.bind_output(name, device, into)
         self._output_producers[name] = producer
+
+
+class SessionIOBinding(IOBinding):
+    """ONNX Runtime's lower-level binding, which takes an `OrtDevice` in place of a device's type and number."""
+
+    def bind_input(self, name: str, source: Any, *memory: Any) -> None:  # type: ignore[override]
+        """Binds an array, or an `OrtDevice` with an element type, a shape and an address."""
+        if isinstance(source, OrtDevice):
+            super().bind_input(name, source._name(), source.device_id(), *memory)
+        else:
+            self.bind_cpu_input(name, source, *memory)
+
+    def bind_output(self, name: str, device: OrtDevice, *memory: Any) -> None:  # type: ignore[override]
+        """`memory` is nothing, or an element type, a shape and an address."""
+        if not isinstance(device, OrtDevice):
+            raise errors.InvalidArgument(f"the device has type {type(device).__name__}, but must be an OrtDevice")
+        super().bind_output(name, device._name(), device.device_id(), *memory)

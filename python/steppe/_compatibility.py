@@ -6,9 +6,11 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Callable
 
-from . import _arrays, _native
+from . import _arrays, _native, errors
+from ._binding import IOBinding
+from ._devices import OrtDevice
 from ._options import RunOptions
-from ._value import OrtValue
+from ._value import OrtValue, OrtValueVector
 
 
 def set_default_logger_severity(severity: int) -> None:
@@ -48,6 +50,10 @@ class SessionCompatibility:
             run_options: RunOptions | None = None,
         ) -> list[_arrays.Array]: ...
 
+        def io_binding(self) -> IOBinding: ...
+
+        def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None: ...
+
         def get_provider_options(self) -> dict[str, dict[str, str]]: ...
 
     def run_with_ort_values(
@@ -58,6 +64,33 @@ class SessionCompatibility:
     ) -> list[OrtValue]:
         """As `run`, with the outputs as values on the CPU."""
         return [OrtValue.ortvalue_from_numpy(one) for one in self.run(output_names, input_dict_ort_values, run_options)]
+
+    def run_with_ortvaluevector(
+        self,
+        run_options: RunOptions | None,
+        feed_names: Sequence[str],
+        feeds: Sequence[OrtValue],
+        fetch_names: Sequence[str],
+        fetches: OrtValueVector,
+        fetch_devices: Sequence[OrtDevice],
+    ) -> None:
+        """Fills the values in `fetches`. If it is empty, it gains new ones, each on its device of `fetch_devices`."""
+        places = ("fetches", fetches) if fetches else ("fetch_devices", fetch_devices)
+        for names, (role, given) in ((feed_names, ("feeds", feeds)), (fetch_names, places)):
+            if len(given) != len(names):
+                raise errors.InvalidArgument(f"{role} has {len(given)} entries, but there are {len(names)} names")
+        binding = self.io_binding()
+        for name, value in zip(feed_names, feeds):
+            binding.bind_ortvalue_input(name, value)
+        for index, name in enumerate(fetch_names):
+            if fetches:
+                binding.bind_ortvalue_output(name, fetches[index])
+            else:
+                binding.bind_output(name, fetch_devices[index]._name(), fetch_devices[index].device_id())
+        self.run_with_iobinding(binding, run_options)
+        if not fetches:
+            outputs = dict(zip(dict.fromkeys(fetch_names), binding.get_outputs()))
+            fetches.extend(outputs[name] for name in fetch_names)
 
     def run_async(
         self,
@@ -80,16 +113,16 @@ class SessionCompatibility:
         threading.Thread(target=run_and_report, name="steppe run_async").start()
 
     def disable_fallback(self) -> None:
-        """Has no effect: a session never changes its device by itself."""
+        """Has no effect: a loaded session never changes its device by itself."""
 
     def enable_fallback(self) -> None:
-        """Has no effect: a session never changes its device by itself."""
+        """Has no effect: a loaded session never changes its device by itself."""
 
-    def end_profiling(self) -> str:
-        """The empty path, which is how ONNX Runtime says that it wrote no profile."""
-        return ""
+    # ONNX Runtime has these as private attributes. Subclasses such as insightface's read them.
+    @property
+    def _sess(self) -> SessionCompatibility:
+        return self
 
-    # ONNX Runtime has these two as private attributes, and subclasses such as insightface's read them.
     @property
     def _providers(self) -> list[str]:
         return list(self.get_provider_options())

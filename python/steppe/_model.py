@@ -25,6 +25,9 @@ class NodeArg:
     shape: list[int | str | None]
     """An extent, a name or None for each axis. Empty for a scalar, and when the file gives no rank."""
 
+    def __hash__(self) -> int:
+        return hash((self.name, self.type))
+
 
 @dataclass(frozen=True)
 class ModelMetadata:
@@ -34,6 +37,7 @@ class ModelMetadata:
     description: str
     version: int
     custom_metadata_map: dict[str, str]
+    graph_description: str = ""
 
 
 def _path_to_read(path: str | os.PathLike[str]) -> bytes:

@@ -11,7 +11,8 @@ import warnings
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from . import errors
+from . import _native, errors
+from ._value import OrtValue
 
 # Entries that change what a session computes or writes, unless they have this value. ONNX Runtime ignores a key that it
 # does not know, so programs set keys freely and the rest must pass.
@@ -67,7 +68,7 @@ class _Options:
 @dataclass
 class SessionOptions(_Options):
     intra_op_num_threads: int = 0
-    """Threads for the CPU back end; 0 means one for each core."""
+    """Threads for the CPU back end; 0 or -1 means one for each core."""
     cache_dir: str | os.PathLike[str] | None = None
     """Where compiled kernels are kept, instead of $STEPPE_CACHE_DIR or the user's cache folder."""
 
@@ -84,9 +85,15 @@ class SessionOptions(_Options):
     log_verbosity_level: int = 0
     logid: str = ""
     enable_profiling: bool = False
+    """Records the session's runs, for `InferenceSession.end_profiling`."""
     profile_file_prefix: str = "onnxruntime_profile_"
     optimized_model_filepath: str = ""
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    _initializers: dict[str, OrtValue] = field(default_factory=dict, init=False, repr=False)
+
+    def __hash__(self) -> int:
+        # Equal options must hash alike, and any field may change while they are a key.
+        return hash(SessionOptions)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
@@ -100,8 +107,13 @@ class SessionOptions(_Options):
     def add_free_dimension_override_by_denotation(self, denotation: str, extent: int) -> None:
         """Has no effect: one plan serves every extent."""
 
-    def add_initializer(self, name: str, value: object) -> NoReturn:
-        _refuse("add_initializer", "Make the weight an input of the model, and feed it.")
+    def add_initializer(self, name: str, value: OrtValue) -> None:
+        """Replaces the model's weight of that name, if it has one. Each session copies the value as it loads."""
+        if not isinstance(value, OrtValue):
+            raise errors.InvalidArgument(f"the value has type {type(value).__name__}, but must be a steppe.OrtValue")
+        if name in self._initializers:
+            raise errors.InvalidArgument(f"the initializer {_native.quote(name)} has been added already")
+        self._initializers[name] = value
 
     def add_external_initializers(self, names: object, values: object) -> NoReturn:
         _refuse("add_external_initializers", "Keep the weights in files beside the model.")
@@ -123,6 +135,9 @@ class RunOptions(_Options):
     log_verbosity_level: int = 0
     logid: str = ""
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def __hash__(self) -> int:
+        return hash(RunOptions)
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
@@ -146,6 +161,18 @@ def data_folder(options: SessionOptions) -> str:
     return _config_entry(options, "session.model_external_initializers_file_folder_path", "")
 
 
+def allows_cpu_fallback(options: SessionOptions) -> bool:
+    return _config_entry(options, "session.disable_cpu_ep_fallback", "0") != "1"
+
+
+def with_initializers(model: _native.Model, options: SessionOptions) -> _native.Model:
+    # ONNX Runtime's own options do not show theirs.
+    values: dict[str, OrtValue] = getattr(options, "_initializers", {})
+    if not values:
+        return model
+    return _native.replace_initializers(model, {name: value._ready() for name, value in values.items()})
+
+
 def review(options: SessionOptions, keywords: dict[str, object]) -> None:
     """Refuses what would change results, and warns of files that will not appear. ONNX Runtime's options serve too."""
     for keyword in keywords.keys() - {"disabled_optimizers", "enable_fallback", "read_config_from_model"}:
@@ -156,7 +183,5 @@ def review(options: SessionOptions, keywords: dict[str, object]) -> None:
         value = _config_entry(options, key, neutral)
         if value != neutral:
             _refuse(f"the session entry {key}={value!r}", "Remove the entry.")
-    if options.enable_profiling:
-        warnings.warn("enable_profiling writes no file in Steppe; use `steppe profile`", stacklevel=3)
     if options.optimized_model_filepath:
         warnings.warn("optimized_model_filepath writes no file in Steppe; it caches its kernels instead", stacklevel=3)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Union
 
 from . import _native, errors
@@ -48,6 +48,7 @@ class Choice:
     precision: str | None = None
     gpu_mem_limit: int = 0
     keep_fp32: tuple[str, ...] = ()
+    given: dict[str, str] = field(default_factory=dict)  # The provider's options, as text that `choose` takes back.
 
 
 def get_all_providers() -> list[str]:
@@ -126,33 +127,34 @@ def _read_options(provider: str, options: Options) -> Choice:
             raise errors.InvalidArgument(f"use_tf32 is {options['use_tf32']!r}, but must be 0 or 1")
     device = parse_device("cuda" if provider == CUDA else "cpu", options.get("device_id", 0))
     kept = node_names(options.get("keep_fp32"), "keep_fp32")
-    return Choice(device, None if precision is None else str(precision), _memory_limit(options), tuple(kept))
+    given = {key: as_text(value) for key, value in options.items() if value is not None}
+    return Choice(device, None if precision is None else str(precision), _memory_limit(options), tuple(kept), given)
 
 
-def choose(providers: Providers | None, provider_options: Sequence[Options] | None) -> Choice:
-    """The first provider that Steppe has decides. Those after it are never a fallback."""
+def choose(providers: Providers | None, provider_options: Sequence[Options] | None, may_fall_back: bool) -> Choice:
+    """The first provider that Steppe has decides. If that is CUDA and no GPU is usable, a CPU provider after it does.
+
+    After such a fallback the choice has no device, so that the session gives the reason for its own.
+    """
     pairs = with_options(providers, provider_options)
     for index, (name, options) in enumerate(pairs):
         if name in (CUDA, CPU):
             for skipped, _ in pairs[:index]:
-                warnings.warn(f"Steppe has no provider {skipped!r}; using {name}", stacklevel=5)
+                warnings.warn(f"Steppe has no provider {skipped!r}; using {name}", stacklevel=4)
             if any(str(options.get(key, 0)) not in ("0", "False") for key in _STREAM_OPTIONS):
                 raise errors.NotImplemented(
                     "Steppe cannot run on user_compute_stream. Remove it, and either pass the tensors themselves, "
                     "whose current stream a run follows, or synchronise that stream before each run"
                 )
-            return _read_options(name, options)
+            choice = _read_options(name, options)
+            fallback = next((later for provider, later in pairs[index:] if provider == CPU), None)
+            if name == CUDA and fallback is not None and may_fall_back and _native.gpu_problem():
+                return replace(_read_options(CPU, fallback), device=None)
+            return choice
     if pairs:
         names = ", ".join(repr(name) for name, _ in pairs)
         raise errors.InvalidArgument(f"Steppe has no provider {names}; it has {CUDA!r} and {CPU!r}")
-    return Choice()
-
-
-def given_options(providers: Providers | None, provider_options: Sequence[Options] | None) -> dict[str, str]:
-    """The options of the provider that decides, as text that `choose` takes back."""
-    pairs = with_options(providers, provider_options)
-    options = next((options for name, options in pairs if name in (CUDA, CPU)), {})
-    return {key: as_text(value) for key, value in options.items() if value is not None}
+    return Choice() if may_fall_back or not _native.gpu_problem() else Choice(_native.Device.cuda(0))
 
 
 def as_text(value: object) -> str:

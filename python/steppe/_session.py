@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 
-from . import _arrays, _native, _options, _providers, errors
+from . import _arrays, _native, _options, _profiling, _providers, errors
 from ._binding import IOBinding
 from ._compatibility import SessionCompatibility
 from ._model import ModelMetadata, ModelSource, NodeArg, NodeNames, node_args, node_names, open_model
@@ -24,11 +24,15 @@ def _require_not_terminated(run_options: RunOptions) -> None:
 class InferenceSession(SessionCompatibility):
     """Loads a model on one device. Several threads may run it at once.
 
-    With no providers, the device is the first usable GPU or else the CPU. Otherwise the first provider decides, and
-    a GPU that is not usable is an error. `precision` is "tf32" (the default), "fp32", "fp16" or "bf16".
+    With no providers, the device is the first usable GPU or else the CPU. Otherwise the first provider decides.
+    With no usable GPU, CUDA is an error unless the CPU comes later in the list, which gives a warning.
+
+    `precision` is "tf32" (the default), "fp32", "fp16" or "bf16".
     `keep_fp32` names nodes that stay exact float32 whatever the precision. Both may also be given as options of
     the provider.
     """
+
+    _announces_profiles = False
 
     def __init__(
         self,
@@ -49,7 +53,12 @@ class InferenceSession(SessionCompatibility):
         _options.review(self._sess_options, onnxruntime_keywords)
         self._precision = precision
         self._keep_fp32 = node_names(keep_fp32, "keep_fp32")
-        self._model = open_model(path_or_bytes, _options.data_folder(self._sess_options))
+        model = open_model(path_or_bytes, _options.data_folder(self._sess_options))
+        self._model = _options.with_initializers(model, self._sess_options)
+        # Optimum and others read it, as ONNX Runtime's sessions have it.
+        self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, (str, os.PathLike)) else None
+        self._inputs_with_defaults = {name for name, _, _ in self._model.optional_inputs()}
+        self._recording: _profiling.Recording | None = None
         self._input_types = {name: dtype for name, dtype, _ in self._model.inputs() + self._model.optional_inputs()}
         self._output_names = [name for name, _, _ in self._model.outputs()]
         self._open(providers, provider_options)
@@ -63,6 +72,7 @@ class InferenceSession(SessionCompatibility):
         """Returns the named outputs, or all of them for None, as new arrays. Releases the GIL meanwhile.
 
         An input is an array, an `OrtValue`, or any tensor with DLPack, in host memory or on the session's GPU.
+        None leaves an input that has a default as it is.
         """
         return [_arrays.to_array(tensor) for tensor in self._run_tensors(output_names, input_feed, run_options, False)]
 
@@ -85,7 +95,8 @@ class InferenceSession(SessionCompatibility):
         """Runs on the bound inputs and waits for the bound outputs. Releases the GIL meanwhile."""
         if run_options is not None:
             _require_not_terminated(run_options)
-        iobinding._run(self._session, run_options)
+        session, profiler = self._runner
+        iobinding._run(session, run_options, profiler)
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that a run must feed."""
@@ -121,6 +132,16 @@ class InferenceSession(SessionCompatibility):
     ) -> None:
         """Loads the model again for other providers. If that fails, the session stays as it was."""
         self._open(providers, provider_options)
+
+    def end_profiling(self) -> str:
+        """Stops recording, writes the profile for `steppe report`, and returns its path, or "" if there is none."""
+        recording, self._recording = self._recording, None
+        # Later runs still pass through the profiler, so that none overlaps a run that it is recording.
+        return "" if recording is None else recording.end()
+
+    def get_profiling_start_time_ns(self) -> int:
+        """When recording began, on the clock of `time.time_ns`; 0 if the session is not recording."""
+        return 0 if self._recording is None else self._recording.start_ns
 
     @property
     def device(self) -> str:
@@ -159,32 +180,47 @@ class InferenceSession(SessionCompatibility):
         feed = {
             name: value._ready() if isinstance(value, OrtValue) else _arrays.to_tensor(value, name, types.get(name))
             for name, value in input_feed.items()
+            if value is not None or name not in self._inputs_with_defaults
         }
-        return self._session.run(list(output_names or ()), feed, run_options, on_device)
+        session, profiler = self._runner
+        return session.run(list(output_names or ()), feed, run_options, on_device, profiler)
 
     def _open(
         self, providers: _providers.Providers | None, provider_options: Sequence[_providers.Options] | None
     ) -> None:
-        self._session = self._load(providers, provider_options)
-        self._given_options = _providers.given_options(providers, provider_options)
-        if not providers and not self._session.device.is_cuda:
+        choice = _providers.choose(providers, provider_options, _options.allows_cpu_fallback(self._sess_options))
+        prefix = self._profile_prefix()
+        path = None if prefix is None else _profiling.profile_path(prefix)
+        threads, kept = self._threads(), [*self._keep_fp32, *choice.keep_fp32]
+        session = self._load(choice, threads, kept)
+        profiler = recording = None
+        if path is not None:
+            profiler = _native.Profiler(self._model, session, threads, kept, _profiling.MOST_EVENTS)
+            recording = _profiling.Recording(profiler, path, self._announces_profiles)
+        # One attribute holds both, since another thread may be starting a run.
+        self._runner = (session, profiler)
+        self._session, self._recording, self._given_options = session, recording, choice.given
+        if choice.device is None and not session.device.is_cuda:
             warnings.warn(f"Steppe runs this model on the CPU: {self.device_reason}", stacklevel=3)
 
-    def _load(
-        self, providers: _providers.Providers | None, provider_options: Sequence[_providers.Options] | None
-    ) -> _native.Session:
-        choice = _providers.choose(providers, provider_options)
+    def _profile_prefix(self) -> str | None:
+        return self._sess_options.profile_file_prefix if self._sess_options.enable_profiling else None
+
+    def _threads(self) -> int:
+        threads = self._sess_options.intra_op_num_threads
+        if not -1 <= threads <= _MOST_THREADS:
+            raise errors.InvalidArgument(f"intra_op_num_threads is {threads}, but must be from 0 to {_MOST_THREADS}")
+        return max(threads, 0)
+
+    def _load(self, choice: _providers.Choice, threads: int, kept: list[str]) -> _native.Session:
         precisions = [str(given) for given in (self._precision, choice.precision) if given is not None]
         if len(set(precisions)) > 1:
             raise errors.InvalidArgument(
                 f"precision is {self._precision!r}, but the provider's options ask for {choice.precision!r}"
             )
-        threads = self._sess_options.intra_op_num_threads
-        if not 0 <= threads <= _MOST_THREADS:
-            raise errors.InvalidArgument(f"intra_op_num_threads is {threads}, but must be from 0 to {_MOST_THREADS}")
         # ONNX Runtime's own SessionOptions serve too, and have no cache_dir.
         cache_dir = os.fsencode(getattr(self._sess_options, "cache_dir", None) or "")
-        precision, kept = next(iter(precisions), "tf32"), [*self._keep_fp32, *choice.keep_fp32]
+        precision = next(iter(precisions), "tf32")
         return _native.Session.load(
             self._model, choice.device, precision, threads, cache_dir, choice.gpu_mem_limit, kept
         )

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import importlib.machinery
-import importlib.metadata
-import importlib.util
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,10 +19,10 @@ VERSION = "1.23.0"
 DEVICE = "STEPPE_ONNXRUNTIME_DEVICE"
 PRECISION = "STEPPE_ONNXRUNTIME_PRECISION"
 QUIET = "STEPPE_ONNXRUNTIME_QUIET"
+PROFILE = "STEPPE_ONNXRUNTIME_PROFILE"
 
-# Programs import the exceptions, and sometimes the classes, from where ONNX Runtime defines them.
-_SUBMODULES = ("capi", "capi._pybind_state", "capi.onnxruntime_inference_collection", "capi.onnxruntime_pybind11_state")
-_DISTRIBUTIONS = ("onnxruntime", "onnxruntime-gpu")
+# With four bytes to a character, a profile's name still fits in 255.
+_LONGEST_STEM = 50
 
 
 def _overridden(
@@ -48,15 +45,34 @@ class InferenceSession(steppe.InferenceSession):
     def __init__(self, path_or_bytes: Any, *arguments: Any, **keywords: Any) -> None:
         is_path = isinstance(path_or_bytes, (str, os.PathLike))
         self._label = _native.quote(Path(os.fsdecode(path_or_bytes)).name) if is_path else "a model in memory"
+        self._stem = Path(os.fsdecode(path_or_bytes)).stem[:_LONGEST_STEM] if is_path else "model"
+        self._announces_profiles = not os.environ.get(QUIET)
         if os.environ.get(PRECISION):
             keywords["precision"] = os.environ[PRECISION]
         super().__init__(path_or_bytes, *arguments, **keywords)
+
+    def get_providers(self) -> list[str]:
+        return list(self.get_provider_options())
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """A program that asked for the CPU is told so, even if the user has moved the model to a GPU.
+
+        Optimum, for one, would otherwise bind the addresses of the program's host tensors as the GPU's.
+        """
+        return {_providers.CPU: {}} if self._was_moved_to_gpu else super().get_provider_options()
+
+    def _profile_prefix(self) -> str | None:
+        folder = os.environ.get(PROFILE)
+        return os.path.join(folder, self._stem) if folder else super()._profile_prefix()
 
     def _open(
         self, providers: _providers.Providers | None, provider_options: Sequence[_providers.Options] | None
     ) -> None:
         super()._open(_overridden(providers, provider_options), None)
         session = self._session
+        asked = [name for name, _ in _providers.with_options(providers, provider_options)]
+        first = next((name for name in asked if name in (_providers.CUDA, _providers.CPU)), None)
+        self._was_moved_to_gpu = session.device.is_cuda and first == _providers.CPU
         if not os.environ.get(QUIET):
             line = f"steppe: {self._label} runs on {session.device}"
             if session.device.is_cuda:
@@ -69,55 +85,20 @@ class InferenceSession(steppe.InferenceSession):
             print(line, file=sys.stderr)
 
 
-class _Distribution(importlib.metadata.Distribution):
-    def __init__(self, name: str) -> None:
-        self._metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {VERSION}\n"
-
-    def read_text(self, filename: str) -> str | None:
-        return self._metadata if filename == "METADATA" else None
-
-    def locate_file(self, path: Any) -> Path:
-        return Path(__file__).parent.joinpath(path)
-
-
-class _DistributionFinder(importlib.metadata.DistributionFinder):
-    """Answers programs that ask whether ONNX Runtime is installed. Some would install it otherwise."""
-
-    def find_spec(self, *arguments: object) -> None:
-        return None
-
-    def find_distributions(self, context: Any = None) -> Iterator[_Distribution]:
-        name = (getattr(context, "name", None) or "").lower().replace("_", "-")
-        if name in _DISTRIBUTIONS:
-            yield _Distribution(name)
-
-
-def _missing(name: str) -> NoReturn:
+def missing_name(name: str) -> NoReturn:
     raise AttributeError(f"onnxruntime is Steppe here, and it has no {name!r}")
 
 
-def _register(name: str, contents: dict[str, object]) -> None:
-    # As a package with no folder, it never finds a submodule of the real one.
-    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, is_package=True))
-    vars(module).update(contents, __getattr__=_missing)
-    sys.modules[name] = module
-    parent, _, child = name.rpartition(".")
-    if parent:
-        setattr(sys.modules[parent], child, module)
+def public_names() -> dict[str, object]:
+    """The contents of `onnxruntime`."""
+    return {name: getattr(steppe, name) for name in steppe.__all__} | {
+        "__version__": VERSION,
+        "InferenceSession": InferenceSession,
+        "get_version_string": lambda: VERSION,
+        "get_build_info": lambda: f"Steppe {steppe.__version__}",
+    }
 
 
-def register() -> None:
-    """Makes `import onnxruntime` give Steppe in this process."""
-    contents = {name: getattr(steppe, name) for name in steppe.__all__}
-    contents.update(
-        __file__=__file__,
-        __version__=VERSION,
-        InferenceSession=InferenceSession,
-        get_version_string=lambda: VERSION,
-        get_build_info=lambda: f"Steppe {steppe.__version__}",
-    )
-    _register("onnxruntime", contents)
-    exceptions = {name: value for name, value in vars(errors).items() if isinstance(value, type)}
-    for name in _SUBMODULES:
-        _register(f"onnxruntime.{name}", {**contents, **exceptions})
-    sys.meta_path.insert(0, _DistributionFinder())
+def internal_names() -> dict[str, object]:
+    """The contents of the modules in `onnxruntime.capi`."""
+    return public_names() | {name: value for name, value in vars(errors).items() if isinstance(value, type)}

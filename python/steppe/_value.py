@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 import numpy.typing as npt
 
 from . import _arrays, _dlpack, _dtypes, _native, errors
-from ._providers import parse_device
+from ._devices import device_of_vendor
 
 
 class OrtValue:
@@ -39,19 +39,39 @@ class OrtValue:
         return value
 
     @classmethod
-    def ortvalue_from_numpy(cls, numpy_obj: npt.ArrayLike, device_type: str = "cpu", device_id: int = 0) -> OrtValue:
+    def ortvalue_from_numpy(
+        cls, numpy_obj: npt.ArrayLike, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
         """On the CPU the value shares a writable, contiguous array's memory; otherwise it holds a copy."""
-        device = parse_device(device_type, device_id)
+        device = device_of_vendor(device_type, device_id, vendor_id)
         tensor = _arrays.to_tensor(numpy_obj)
         can_share = not device.is_cuda and isinstance(numpy_obj, np.ndarray) and numpy_obj.flags.writeable
         return cls(tensor if can_share else tensor.copy_to(device))
 
     @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: npt.ArrayLike, /, onnx_element_type: int) -> OrtValue:
+        """Takes the array's bits as another type of the same width, such as uint16 as bfloat16."""
+        array, dtype = np.asarray(data), _dtypes.parse(onnx_element_type)
+        if _dtypes.name_of(array.dtype) is None or array.dtype.itemsize != _dtypes.size_of(dtype):
+            raise errors.InvalidArgument(
+                f"the array has type {array.dtype.name}, but must have a numeric type as wide as {dtype}"
+            )
+        if dtype == "bool":
+            return cls.ortvalue_from_numpy(array.view(np.bool_))
+        dense = np.require(array, array.dtype.newbyteorder("="), ["C_CONTIGUOUS", "ALIGNED", "WRITEABLE"])
+        return cls(_native.Tensor.borrow_array(dense, dtype))
+
+    @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: npt.DTypeLike | int, device_type: str = "cpu", device_id: int = 0
+        cls,
+        shape: Sequence[int],
+        element_type: npt.DTypeLike | int,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
     ) -> OrtValue:
         """Uninitialised memory, as for an output."""
-        device = parse_device(device_type, device_id)
+        device = device_of_vendor(device_type, device_id, vendor_id)
         return cls(_native.Tensor.allocate(_dtypes.parse(element_type), [int(extent) for extent in shape], device))
 
     def numpy(self) -> _arrays.Array:
@@ -140,6 +160,12 @@ class OrtValue:
     def __repr__(self) -> str:
         return f"OrtValue({self._tensor.dtype}{self._tensor.shape} on {self._tensor.device})"
 
+    # ONNX Runtime's class wraps another, which programs unwrap to fill an OrtValueVector.
+    def _get_c_value(self) -> OrtValue:
+        return self
+
+    _ortvalue = property(_get_c_value)
+
     def _ready(self) -> _native.Tensor:
         """The tensor, for work that Steppe is about to queue."""
         if self._producer is not None:
@@ -151,3 +177,28 @@ class OrtValue:
             raise errors.InvalidArgument(
                 "the value shares a read-only tensor's memory, so nothing may be written to it"
             )
+
+
+class OrtValueVector(list[OrtValue]):
+    """The inputs or the outputs of `InferenceSession.run_with_ortvaluevector`."""
+
+    def push_back(self, value: object) -> None:
+        """Takes an `OrtValue`, or shares a DLPack tensor."""
+        self.append(value if isinstance(value, OrtValue) else OrtValue.from_dlpack(value))
+
+    def reserve(self, count: int) -> None:
+        """Has no effect."""
+
+    def shrink_to_fit(self) -> None:
+        """Has no effect."""
+
+    def element_type_at(self, index: int) -> int:
+        return self[index].element_type()
+
+    def dlpack_at(self, index: int) -> Any:
+        return self[index].__dlpack__()
+
+    def to_dlpacks(self, to_tensor: Callable[[Any], Any] | None) -> list[Any]:
+        """A capsule for each value, or what `to_tensor` makes of it."""
+        capsules = [value.__dlpack__() for value in self]
+        return capsules if to_tensor is None else [to_tensor(capsule) for capsule in capsules]

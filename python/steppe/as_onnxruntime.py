@@ -10,11 +10,12 @@ import runpy
 import sys
 from pathlib import Path
 
-from . import _stand_in
+from . import _stand_in, _stand_in_package
 
 _EXAMPLES = """examples:
   python -m steppe.as_onnxruntime detect.py picture.jpg
   python -m steppe.as_onnxruntime --device cuda --precision fp16 -m my_server --port 8000
+  python -m steppe.as_onnxruntime --profile profiles detect.py picture.jpg
 """
 
 
@@ -37,7 +38,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--precision", choices=["tf32", "fp32", "fp16", "bf16"], help="for every model; by default tf32"
     )
-    parser.add_argument("--quiet", action="store_true", help="do not say where each model runs")
+    parser.add_argument("--profile", metavar="DIR", help="write a profile of each session here, for `steppe report`")
+    parser.add_argument("--quiet", action="store_true", help="do not say where each model runs, or its profile is")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
@@ -60,18 +62,25 @@ def main() -> None:
         parser.error("name a script, or a module after -m")
     target = options.program[0]
 
+    if options.profile is not None:
+        try:
+            os.makedirs(options.profile, exist_ok=True)
+        except OSError as error:
+            parser.error(f"cannot make the folder {options.profile!r} for --profile: {error.strerror}")
+
     settings = {
+        _stand_in.PROFILE: options.profile and os.path.abspath(options.profile),
         _stand_in.DEVICE: options.device,
         _stand_in.PRECISION: options.precision,
         _stand_in.QUIET: "1" if options.quiet else None,
     }
     os.environ.update({name: value for name, value in settings.items() if value})
     # Children read PYTHONPATH, except those of multiprocessing, which copy sys.path.
-    folder = str(Path(__file__).resolve().with_name("_path"))
+    folder = str(_stand_in_package.FOLDER)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
     has_own_folder = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
     sys.path.insert(1 if has_own_folder else 0, folder)
-    _stand_in.register()
+    _stand_in_package.load()
 
     sys.argv[:] = options.program
     if options.is_module:

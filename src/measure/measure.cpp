@@ -1,14 +1,8 @@
 #include "steppe/measure.h"
 
-#include <fmt/format.h>
-
-#include <algorithm>
-
 #include "base/fail.h"
-#include "base/system.h"
+#include "measure/description.h"
 #include "measure/recorder.h"
-#include "onnx/model.h"
-#include "steppe/device.h"
 #include "steppe/terminal.h"
 
 namespace steppe {
@@ -23,24 +17,6 @@ constexpr int kLeastWarmUpRounds = 3;
 constexpr std::int64_t kGpuWarmUp = kSecond / 5;
 /// For a graph that is being built in the background.
 constexpr std::int64_t kLongestWarmUp = 5 * kSecond;
-constexpr std::size_t kUsualMarks = 1024;
-
-std::map<std::string, std::string> describe_environment(const Session& session, const SessionOptions& options) {
-  std::map<std::string, std::string> entries{{"version", version()},
-                                             {"device", name_of(session.device())},
-                                             {"precision", std::string(name_of(session.precision()))},
-                                             {"cpu", processor_name()},
-                                             {"system", system_name()}};
-  if (session.device().is_cuda()) {
-    entries["gpu"] = system_info().gpus.at(session.device().index).name;
-    entries["driver"] = system_info().driver_version;
-    entries["nvrtc"] = system_info().nvrtc_version;
-  } else {
-    entries["threads"] = std::to_string(options.threads > 0 ? options.threads : core_count());
-  }
-  if (!options.keep_fp32.empty()) entries["keep_fp32"] = fmt::format("{}", fmt::join(options.keep_fp32, ","));
-  return entries;
-}
 
 /// The calls of a session on one set of inputs.
 class Caller {
@@ -52,19 +28,7 @@ class Caller {
     for (const ValueInfo& output : session.info().outputs) outputs_.push_back({output.name, session.device(), {}});
   }
 
-  /// In the model's order, whichever the caller's is.
-  std::string shapes() const {
-    std::vector<std::string> texts;
-    for (const auto* declared : {&session_.info().inputs, &session_.info().optional_inputs}) {
-      for (const ValueInfo& info : *declared) {
-        const auto input = std::ranges::find(inputs_, info.name, &NamedTensor::name);
-        if (input == inputs_.end()) continue;
-        const std::vector<std::int64_t>& shape = input->tensor.shape();
-        texts.push_back(shape.empty() ? "scalar" : fmt::format("{}", fmt::join(shape, "x")));
-      }
-    }
-    return fmt::format("{}", fmt::join(texts, " "));
-  }
+  std::string shapes() const { return describe_input_shapes(session_.info(), inputs_); }
 
   /// Returns the nanoseconds that it took.
   std::int64_t call() const {
@@ -75,16 +39,9 @@ class Caller {
 
   /// Returns when it ended.
   std::int64_t call_with(RunLog& log) const {
-    log.marks.reserve(kUsualMarks);
-    log.marks = {{Activity::kPreparing, RunLog::now()}};
-    const auto detach = [](RunLog*) { RunLog::current() = nullptr; };
-    RunLog::current() = &log;
-    std::unique_ptr<RunLog, decltype(detach)> attached(&log, detach);
-    const std::vector<Tensor> results = outputs_.empty() ? session_.run(inputs_) : session_.run(inputs_, outputs_);
-    const std::int64_t end = RunLog::now();
-    attached.reset();
-    if (log.collect) log.collect();
-    return end;
+    std::vector<Tensor> results;
+    return call_with_log(log,
+                         [&] { results = outputs_.empty() ? session_.run(inputs_) : session_.run(inputs_, outputs_); });
   }
 
   /// Until calls with and without the profiler, which have a graph each, go as they will from then on. Says whether
@@ -124,10 +81,8 @@ Profile profile(const Model& model, const std::vector<std::vector<NamedTensor>>&
   }
   const Session session(model, options.session);
   const bool on_gpu = session.device().is_cuda();
-  Profile result;
-  result.model = model.parsed().storage.path().value_or("").string();
-  result.environment = describe_environment(session, options.session);
-  Recorder recorder(result, on_gpu ? cuda::peaks_of(session.device().index) : cuda::Peaks{});
+  Profile result = blank_profile(model, session, options.session);
+  Recorder recorder(result, session.device());
 
   bool all_replay = true;
   for (const std::vector<NamedTensor>& inputs : cases) {
@@ -152,7 +107,7 @@ Profile profile(const Model& model, const std::vector<std::vector<NamedTensor>>&
       recorder.add_run(log, end, caller.shapes());
     }
   }
-  if (on_gpu && !all_replay) result.notes.emplace_back("The kernels were launched one by one, not as a CUDA graph.");
+  if (on_gpu && !all_replay) result.notes.emplace_back(kNoGraphNote);
   if (on_gpu && options.without_copies) result.notes.emplace_back("The inputs and outputs stayed on the GPU.");
   return result;
 }

@@ -1,6 +1,7 @@
 #include "measure/recorder.h"
 
 #include <algorithm>
+#include <memory>
 
 #include "base/dtype.h"
 #include "measure/timeline.h"
@@ -51,6 +52,20 @@ std::vector<ProfileNode> nodes_of(const Plan& plan, const Kernel& kernel) {
 
 }  // namespace
 
+std::int64_t call_with_log(RunLog& log, const std::function<void()>& call) {
+  constexpr std::size_t kUsualMarks = 1024;
+  log.marks.reserve(kUsualMarks);
+  log.marks = {{Activity::kPreparing, RunLog::now()}};
+  const auto detach = [](RunLog*) { RunLog::current() = nullptr; };
+  RunLog::current() = &log;
+  std::unique_ptr<RunLog, decltype(detach)> attached(&log, detach);
+  call();
+  const std::int64_t end = RunLog::now();
+  attached.reset();
+  if (log.collect) log.collect();
+  return end;
+}
+
 int Recorder::label(const std::string& text) {
   const auto [entry, is_new] = labels_.emplace(text, static_cast<int>(profile_.labels.size()));
   if (is_new) profile_.labels.push_back(text);
@@ -58,14 +73,18 @@ int Recorder::label(const std::string& text) {
 }
 
 int Recorder::kernel_index(const RunLog& log, int kernel) {
-  const auto [entry, is_new] = kernels_.emplace(std::pair(log.plan, kernel), static_cast<int>(profile_.kernels.size()));
+  const std::pair key(log.plan, kernel);
+  if (const auto known = kernels_.find(key); known != kernels_.end()) return known->second;
+  RunLog::KernelName name = log.name_of(kernel);
+  std::vector<ProfileNode> nodes = nodes_of(*log.plan, log.plan->kernels[kernel]);
+  std::vector<std::string> description{std::to_string(kernel), name.kind, name.detail};
+  for (const ProfileNode& node : nodes) description.push_back(node.name);
+  const auto [entry, is_new] = described_.emplace(std::move(description), static_cast<int>(profile_.kernels.size()));
   if (is_new) {
-    RunLog::KernelName name = log.name_of(kernel);
-    std::vector<ProfileNode> nodes = nodes_of(*log.plan, log.plan->kernels[kernel]);
     profile_.kernels.push_back({nodes.empty() ? "a copy" : "", std::move(name.kind), std::move(name.detail),
                                 log.plan->target.is_gpu(), std::move(nodes)});
   }
-  return entry->second;
+  return kernels_[key] = entry->second;
 }
 
 double Recorder::limit_us(const Plan& plan, const Kernel& kernel, const Work& work) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 #include <unordered_map>
@@ -11,10 +12,14 @@
 
 namespace steppe {
 
+/// Makes `call`, which runs a session once, write to `log`. Returns when it ended.
+std::int64_t call_with_log(RunLog& log, const std::function<void()>& call);
+
 /// Turns the logs of runs into a profile's kernels, launches and spans.
 class Recorder {
  public:
-  Recorder(Profile& profile, const cuda::Peaks& peaks) : profile_(profile), peaks_(peaks) {}
+  Recorder(Profile& profile, Device device)
+      : profile_(profile), peaks_(device.is_cuda() ? cuda::peaks_of(device.index) : cuda::Peaks{}) {}
 
   /// The run went from the log's first mark to `end`.
   void add_run(RunLog& log, std::int64_t end, std::string shapes);
@@ -30,6 +35,8 @@ class Recorder {
   cuda::Peaks peaks_;
   std::int64_t origin_ = 0;
   std::map<std::pair<const Plan*, int>, int> kernels_;
+  /// The same indices by the kernels' descriptions, which outlast `forget_plans`.
+  std::map<std::vector<std::string>, int> described_;
   std::unordered_map<std::string, int> labels_;
 };
 

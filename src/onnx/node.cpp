@@ -142,7 +142,9 @@ Values OnnxNode::inline_subgraph(std::string_view name, const Values& inputs) {
 
 void OnnxNode::require_all_read() const {
   for (const Attribute& attribute : attributes_) {
-    if (!attribute.was_read) unsupported("the attribute {} is not supported.", quote(attribute.name));
+    // ONNX leaves names that start with two underscores to tools, for notes of their own.
+    if (!attribute.was_read && !attribute.name.starts_with("__"))
+      unsupported("the attribute {} is not supported.", quote(attribute.name));
   }
   for (int index = 0; index < input_count(); ++index) {
     if (inputs_[index] && !input_was_read_[index]) {

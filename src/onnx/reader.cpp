@@ -266,6 +266,7 @@ void describe_graph(const GraphProto& graph, ModelInfo& info) {
   }
   for (const ValueInfoProto& output : graph.outputs) info.outputs.push_back(output.info);
   info.graph_name = graph.name;
+  info.graph_description = find_string(graph.encoded, graph_field::kDocString);
   info.node_count = std::ssize(graph.nodes);
 }
 

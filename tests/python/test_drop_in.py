@@ -6,13 +6,15 @@ import pickle
 import queue
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import steppe as ort
 from steppe import errors
-from support import PROVIDERS, assert_close, model_from_text, open_session, raises, random_array
+from support import PROVIDERS, assert_close, model_from_text, onnxruntime_outputs, open_session, raises, random_array
 
 CPU, CUDA = PROVIDERS["cpu"], PROVIDERS["cuda"]
 NEGATE = model_from_text("g (float[N,3] x) => (float[N,3] y) { y = Neg(x) }").SerializeToString()
@@ -116,7 +118,6 @@ def test_values_and_callbacks_run(device):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: ort.SessionOptions().add_initializer("w", None), "lacks add_initializer"),
         (lambda: ort.SessionOptions().add_external_initializers(["w"], [None]), "lacks add_external_initializers"),
         (lambda: ort.SessionOptions().register_custom_ops_library("ops.so"), "lacks register_custom_ops_library"),
         (lambda: ort.RunOptions().add_active_adapter(None), "lacks add_active_adapter"),
@@ -145,10 +146,9 @@ def test_a_mistyped_option_is_named():
         ort.InferenceSession(NEGATE, provider=[CPU])
 
 
-@pytest.mark.parametrize("option", [{"enable_profiling": True}, {"optimized_model_filepath": "fast.onnx"}])
-def test_a_file_that_will_not_appear_is_announced(option):
+def test_a_file_that_will_not_appear_is_announced():
     with pytest.warns(UserWarning, match="writes no file"):
-        ort.InferenceSession(NEGATE, ort.SessionOptions(**option), [CPU])
+        ort.InferenceSession(NEGATE, ort.SessionOptions(optimized_model_filepath="fast.onnx"), [CPU])
 
 
 PROGRAM = """
@@ -219,12 +219,147 @@ def test_the_cpu_is_never_a_silent_default(launch, tmp_path):
     assert "plain.py:1: UserWarning: Steppe runs this model on the CPU" in finished.stderr
 
 
+FALLBACK = """
+import onnxruntime as ort
+options = ort.SessionOptions()
+options.add_session_config_entry("session.disable_cpu_ep_fallback", {disabled!r})
+session = ort.InferenceSession("negate.onnx", options, {providers!r})
+print(session.get_provider_options(), session.run(None, {{"x": [[1, 2, 3]]}})[0].tolist())
+"""
+
+
+@pytest.fixture
+def launch_without_gpu(launch, tmp_path):
+    def run(providers, disabled="0", flags=()):
+        (tmp_path / "serve.py").write_text(FALLBACK.format(providers=providers, disabled=disabled))
+        return launch(*flags, "serve.py", env={"STEPPE_CUDA_DRIVER": str(tmp_path / "absent.so")})
+
+    return run
+
+
+def test_cuda_falls_back_to_a_listed_cpu_with_the_reason(launch_without_gpu):
+    finished = launch_without_gpu([(CUDA, {"device_id": 1, "precision": "fp16"}), (CPU, {"use_arena": 0})])
+    assert finished.stdout == f"{ {CPU: {'use_arena': '0'}} } [[-1.0, -2.0, -3.0]]\n", finished.stderr
+    warning = finished.stderr.splitlines()[0]
+    assert "UserWarning: Steppe runs this model on the CPU: no GPU is usable: " in warning
+    assert "driver" in warning
+
+
+@pytest.mark.parametrize(
+    ("providers", "disabled", "flags"),
+    [([CUDA], "0", []), ([CUDA, CPU], "1", []), (None, "1", []), ([CUDA, CPU], "0", ["--device", "cuda"])],
+    ids=["CUDA alone", "disabled", "disabled with no providers", "the user asks for a GPU"],
+)
+def test_a_missing_gpu_is_otherwise_an_error(launch_without_gpu, providers, disabled, flags):
+    finished = launch_without_gpu(providers, disabled, flags)
+    assert (finished.returncode, finished.stdout) == (1, "")
+    assert "steppe.errors.EPFail" in finished.stderr
+    assert "driver" in finished.stderr
+
+
+def test_a_program_that_asked_for_the_cpu_is_never_told_of_a_gpu(launch, tmp_path, device):
+    (tmp_path / "ask.py").write_text(
+        "import onnxruntime as ort\n"
+        f"for providers in {[[CPU], [CUDA, CPU]]!r}:\n"
+        "    session = ort.InferenceSession('negate.onnx', providers=providers)\n"
+        "    print(session.device[:3], *session.get_providers(), *session.get_provider_options())\n"
+    )
+    actual = PROVIDERS[device]
+    assert launch("--device", device, "ask.py").stdout == f"{device[:3]} {CPU} {CPU}\n{device[:3]} {actual} {actual}\n"
+
+
+TOOLS = """
+import importlib.util, pathlib, subprocess, sys
+import numpy as np
+import onnxruntime
+from onnxruntime import quantization
+from onnxruntime.capi import _pybind_state
+from onnxruntime.transformers.fusion_options import FusionOptions
+
+quantization.quantize_dynamic("product.onnx", "int8.onnx")
+session = onnxruntime.InferenceSession(pathlib.Path("int8.onnx"))
+np.save("y.npy", session.run(None, {"x": np.load("x.npy")})[0])
+folder = pathlib.Path(importlib.util.find_spec("onnxruntime").submodule_search_locations[0])
+assert any(folder.glob("capi/libonnxruntime*"))
+assert _pybind_state.InferenceSession is onnxruntime.InferenceSession
+print(session._model_path, onnxruntime.get_build_info()[:6], flush=True)
+if len(sys.argv) == 1:
+    subprocess.run([sys.executable, __file__, "child"], check=True)
+"""
+
+
+def test_an_installed_onnx_runtime_supplies_its_tools(launch, tmp_path):
+    text = "g (float[N,3] x) => (float[N,4] y) { y = MatMul(x, w) }"
+    onnx.save(model_from_text(text, initializers={"w": random_array((3, 4))}), tmp_path / "product.onnx")
+    np.save(tmp_path / "x.npy", X)
+    (tmp_path / "quantise.py").write_text(TOOLS)
+    finished = launch("--device", "cpu", "quantise.py")
+    assert finished.stdout == 2 * "int8.onnx Steppe\n", finished.stderr
+    assert_close([np.load(tmp_path / "y.npy")], onnxruntime_outputs(onnx.load(tmp_path / "int8.onnx"), {"x": X}))
+
+
+def test_without_onnx_runtime_a_tool_says_what_to_install(tmp_path):
+    (tmp_path / "path").mkdir()
+    for package in (np, ort):
+        folder = Path(package.__file__).parent
+        for part in folder.parent.glob(f"{folder.name}*"):
+            (tmp_path / "path" / part.name).symlink_to(part)
+    (tmp_path / "tool.py").write_text(
+        "import onnxruntime.capi.onnxruntime_inference_collection\nprint('imported')\nimport onnxruntime.quantization"
+    )
+    command = [sys.executable, "-S", "-m", "steppe.as_onnxruntime", tmp_path / "tool.py"]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "path")}
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60, check=False)
+    assert finished.stdout == "imported\n", finished.stderr
+    assert "ModuleNotFoundError: No module named 'onnxruntime.quantization'" in finished.stderr
+    assert "pip install onnxruntime" in finished.stderr
+
+
+WORKERS = """
+import multiprocessing, os
+import onnxruntime
+
+def load():
+    return onnxruntime.InferenceSession(os.environ["MODEL"], providers=["CPUExecutionProvider"])
+
+def work(rows, session=None):
+    global kept
+    kept = session or load()
+    for _ in range(rows):
+        kept.run(None, {"x": [[1, 2, 3]] * rows})
+
+def work_with_global():
+    work(4, at_import)
+
+at_import = load()
+if __name__ == "__main__":
+    for method, target, arguments in [("fork", work, (3,)), ("spawn", work_with_global, ())]:
+        worker = multiprocessing.get_context(method).Process(target=target, args=arguments)
+        worker.start()
+        worker.join()
+    os.chdir("/")
+    work(1)
+    work(2)
+"""
+
+
+def test_every_session_that_runs_leaves_a_profile(launch, tmp_path):
+    (tmp_path / "workers.py").write_text(WORKERS)
+    finished = launch("--profile", "out/new", "workers.py", env={"MODEL": str(tmp_path / "negate.onnx")})
+    assert finished.returncode == 0, finished.stderr
+    files = list((tmp_path / "out/new").iterdir())
+    assert all(file.name.startswith("negate_") and f'wrote the profile "{file}"' in finished.stderr for file in files)
+    shapes = [[run["shapes"] for run in json.loads(file.read_text())["runs"]] for file in files]
+    assert sorted(shapes) == [rows * [f"{rows}x3"] for rows in (1, 2, 3, 4)]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ([], "name a script"),
         (["absent.py"], "there is no script 'absent.py'"),
         (["-m", "absent.module"], "there is no module 'absent.module'"),
+        (["--profile", "negate.onnx", "app/program.py"], "cannot make the folder 'negate.onnx' for --profile"),
         (["--device", "tpu", "app/program.py"], "'tpu' is not cpu, cuda or cuda:N"),
     ],
 )
