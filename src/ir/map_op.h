@@ -11,7 +11,7 @@ namespace steppe {
 /// The pointwise operations. Integers wrap; nothing traps. `ir/scalar_math.h` defines each one for every back end.
 enum class MapOp : std::uint8_t {
   // One operand of any type.
-  kCast,  ///< Floats truncate toward zero; NaN gives 0.
+  kCast,  ///< Floats truncate toward zero and saturate; NaN gives 0.
   kNeg,
   kAbs,
   kNot,  ///< Logical on bool, bitwise on integers.

@@ -48,12 +48,12 @@ STEPPE_SCALAR To cast(From a) {
   if constexpr (kSame<To, bool>) {
     return a != 0;
   } else if constexpr (kFloat<From> && !kFloat<To>) {
-    // By way of a saturated int64, so that values out of range give one answer on every back end.
-    constexpr auto kLimit = From(9223372036854775808.0);
+    // It saturates, so that values out of range give one answer on every back end.
+    constexpr auto kMost = static_cast<To>(~0ULL >> (64 - 8 * sizeof(To) + (kSigned<To> ? 1 : 0)));
+    constexpr auto kLeast = static_cast<To>(~kMost);
+    constexpr From kBeyond = From((kMost >> 1) + 1) * 2;
     if (a != a) return 0;
-    if (!kSigned<To> && sizeof(To) == 8 && a >= kLimit) return a >= 2 * kLimit ? To(-1) : static_cast<To>(a);
-    constexpr long long kMost = 9223372036854775807LL;
-    return static_cast<To>(a >= kLimit ? kMost : a <= -kLimit ? -kMost - 1 : static_cast<long long>(a));
+    return a >= kBeyond ? kMost : a <= From(kLeast) ? kLeast : static_cast<To>(a);
   } else {
     return static_cast<To>(a);
   }
