@@ -208,7 +208,7 @@ void bench_command(const Arguments& arguments) {
   const SessionOptions options = arguments.session_options();
   Report report;
   Clock::time_point start = Clock::now();
-  const Model model = Model::open(arguments.model);
+  const Model model = arguments.open_model();
   report.load = milliseconds_since(start);
   report.cases = make_cases(model.info(), arguments);
   report.driver_start = start_driver(options.device);

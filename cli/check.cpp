@@ -44,7 +44,7 @@ void print_parting(const CheckResult& result) {
 
 void check_command(const Arguments& arguments) {
   const CheckOptions options{arguments.session_options(), arguments.tolerance};
-  const Model model = Model::open(arguments.model);
+  const Model model = arguments.open_model();
   const CheckResult result = check(model, single_case(model.info(), arguments, "check"), options);
   fmt::print("{} in {} against the CPU, with a tolerance of {}\n\n", name_of(result.device), name_of(result.precision),
              result.tolerance);

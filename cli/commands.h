@@ -12,6 +12,7 @@ namespace steppe::cli {
 /// The command line as typed. Each subcommand reads the flags that it declares.
 struct Arguments {
   std::string model;
+  std::vector<std::string> function_files;
   std::vector<std::string> input_files;    ///< NAME=FILE, or FILE.
   std::vector<std::string> input_folders;  ///< One for each case.
   std::vector<std::string> shapes;         ///< NAME=1x3x224x224.
@@ -31,6 +32,12 @@ struct Arguments {
   bool json = false;
   bool compile = false;
   bool without_copies = false;
+
+  Model open_model() const {
+    Model opened = Model::open(model);
+    for (const std::string& file : function_files) opened = opened.with_functions(Model::open(file));
+    return opened;
+  }
 
   SessionOptions session_options() const {
     return {parse_device(device), parse_precision(precision), threads, cache_dir, 0, keep_fp32};

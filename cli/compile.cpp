@@ -15,7 +15,7 @@ namespace steppe::cli {
 void compile_command(const Arguments& arguments) {
   const CompileOptions options{arguments.targets, parse_precision(arguments.precision), arguments.cache_dir,
                                arguments.keep_fp32};
-  const Model model = Model::open(arguments.model);
+  const Model model = arguments.open_model();
   std::vector<std::vector<NamedTensor>> examples;
   if (!arguments.shapes.empty() || !arguments.input_files.empty() || !arguments.input_folders.empty())
     examples = all_cases(model.info(), arguments);

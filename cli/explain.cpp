@@ -59,7 +59,7 @@ void explain_command(const Arguments& arguments) {
   ExplainOptions options{
       arguments.target, parse_precision(arguments.precision), {}, arguments.compile, arguments.keep_fp32};
   if (const std::optional<Device> device = parse_device(arguments.device)) options.target = name_of(*device);
-  const Model model = Model::open(arguments.model);
+  const Model model = arguments.open_model();
   options.shapes = parse_single_shapes(model.info(), arguments.shapes, "explain");
   const Explanation explanation = explain(model, options);
   if (arguments.json) {

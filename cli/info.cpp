@@ -58,8 +58,7 @@ void print_model(const std::string& path, const ModelInfo& info, const Support& 
 }  // namespace
 
 void info_command(const Arguments& arguments) {
-  const std::optional<Model> model =
-      arguments.model.empty() ? std::nullopt : std::optional(Model::open(arguments.model));
+  const std::optional<Model> model = arguments.model.empty() ? std::nullopt : std::optional(arguments.open_model());
   print_system();
   if (model) print_model(arguments.model, model->info(), check_support(*model));
 }

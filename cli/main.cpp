@@ -45,11 +45,17 @@ void add_cache_flag(CLI::App& command, Arguments& arguments) {
       ->option_text("DIR");
 }
 
+void add_functions_flag(CLI::App& command, Arguments& arguments) {
+  add_list(command, "--functions", arguments.function_files, "FILE",
+           "An ONNX file whose functions define your own operators");
+}
+
 CLI::App& add_model_command(CLI::App& app, const char* name, const char* help, Arguments& arguments) {
   CLI::App& command = *app.add_subcommand(name, help);
   command.add_option("MODEL", arguments.model, "An ONNX file")->required()->type_name("");
   command.add_option("--device", arguments.device, "auto (the default), cuda, cuda:N or cpu")->option_text("DEVICE");
   add_precision_flags(command, arguments);
+  add_functions_flag(command, arguments);
   return command;
 }
 
@@ -64,6 +70,7 @@ CLI::App& add_writing_command(CLI::App& app, const char* name, const char* help,
   command.add_option("MODEL", arguments.model, "An ONNX file, which is left as it is")->required()->type_name("");
   command.add_option("-o,--output", arguments.output_file, "The ONNX file to write")->required()->option_text("FILE");
   add_list(command, "--shape", arguments.shapes, "NAME=1x3x224x224", "Fix the shape of one of the model's inputs");
+  add_functions_flag(command, arguments);
   return command;
 }
 
@@ -98,6 +105,7 @@ void declare_compile(CLI::App& app, Arguments& arguments) {
   add_list(compile, "--shape", arguments.shapes, "NAME=1x3x224x224",
            "Generate an example of an input; few models need any");
   add_input_flags(compile, arguments);
+  add_functions_flag(compile, arguments);
   compile.callback([&] { compile_command(arguments); });
 }
 
@@ -123,6 +131,7 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
 
   CLI::App& info = *app.add_subcommand("info", "Describe this machine's GPUs, and say whether Steppe can run a model");
   info.add_option("MODEL", arguments.model, "An ONNX file")->type_name("");
+  add_functions_flag(info, arguments);
   info.callback([&] { info_command(arguments); });
 
   CLI::App& explain = add_model_command(app, "explain", "Print a model's kernels and memory; needs no GPU", arguments);

@@ -29,7 +29,7 @@ void print_unshaped(const std::vector<UnshapedTensor>& tensors) {
 }  // namespace
 
 void shapes_command(const Arguments& arguments) {
-  const Model model = Model::open(arguments.model);
+  const Model model = arguments.open_model();
   const ShapesSummary summary =
       write_shapes(model, arguments.output_file, parse_single_shapes(model.info(), arguments.shapes, "shapes"));
   fmt::print("Wrote {}: {} with a shape, {}\n", printable(arguments.output_file),
@@ -39,7 +39,7 @@ void shapes_command(const Arguments& arguments) {
 }
 
 void extract_command(const Arguments& arguments) {
-  const Model model = Model::open(arguments.model);
+  const Model model = arguments.open_model();
   const ExtractSummary summary = extract(model, arguments.nodes, arguments.output_file,
                                          parse_single_shapes(model.info(), arguments.shapes, "extract"));
   fmt::print("Wrote {}: {}, {} made random, {} kept\n", printable(arguments.output_file),

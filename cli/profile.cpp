@@ -12,7 +12,7 @@ void profile_command(const Arguments& arguments, const ReportArguments& outputs)
     fail(ErrorKind::kInvalidArgument, "{} is the model. Write to another file.", quote(output));
   }
   const ProfileOptions options{arguments.session_options(), arguments.runs, arguments.without_copies};
-  const Model model = Model::open(arguments.model);
+  const Model model = arguments.open_model();
   present_profile(profile(model, all_cases(model.info(), arguments), options), outputs);
 }
 

@@ -73,7 +73,7 @@ void run_command(const Arguments& arguments) {
          arguments.input_folders.size());
   }
   const SessionOptions options = arguments.session_options();
-  const Model model = Model::open(arguments.model);
+  const Model model = arguments.open_model();
   const Inputs inputs = read_inputs(model.info(), arguments.input_files, arguments.input_folders).front();
   const Session session(model, options);
   fmt::print(stderr, "Running on {}\n", describe_device(session));

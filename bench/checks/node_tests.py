@@ -39,6 +39,8 @@ PLAIN_TYPES = {
         "DOUBLE",
     ]
 }
+# The 8-bit floats, and the types of 4 and 2 bits.
+NARROW_TYPES = set(range(TensorProto.FLOAT8E4M3FN, 27))
 RANDOM = re.compile(r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?")
 
 
@@ -48,8 +50,15 @@ def is_counted(case: TestCase) -> bool:
     return all(value.type.tensor_type.elem_type in PLAIN_TYPES for value in values) and not RANDOM.fullmatch(case.name)
 
 
-def arrays(values: Any) -> list[np.ndarray]:
-    return [numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value) for value in values]
+def arrays(values: Any) -> list[Any]:
+    """A sequence stays a list, and an empty optional None."""
+
+    def converted(value: Any) -> Any:
+        if isinstance(value, TensorProto):
+            return numpy_helper.to_array(value)
+        return arrays(value) if isinstance(value, list) else None if value is None else np.asarray(value)
+
+    return [converted(value) for value in values]
 
 
 def judge(case: TestCase, device: str) -> tuple[str, str]:

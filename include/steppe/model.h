@@ -22,10 +22,22 @@ struct DeclaredDim {
   std::string name;
 };
 
+/// What an input or output is, if not a tensor. Such a value travels as two tensors. The one under its own name is a
+/// vector of all its items' elements. The other, under `shapes_name`, is int64 with a row for each item: its rank, its
+/// extents, and then ones up to the greatest rank. An empty optional has neither rows nor columns.
+enum class Container : std::uint8_t { kNone, kSequence, kOptional, kOptionalSequence, kShapes };
+
+inline std::string shapes_name(const std::string& container) { return container + "#shapes"; }
+
 struct ValueInfo {
   std::string name;
   std::optional<DType> dtype;                     ///< Missing when the file gives no plain numeric tensor type.
   std::optional<std::vector<DeclaredDim>> shape;  ///< Missing when the file gives no rank.
+  /// For int4, the 8-bit floats and their kin, the number in ONNX's TensorProto.DataType. The tensor is then uint8,
+  /// with one element's code in each byte.
+  std::int64_t narrow_type = 0;
+  /// The entries of `kShapes` come after those that the file declares.
+  Container container = Container::kNone;
 };
 
 /// The declared type and shape, such as "float32[N,3,224,224]", safe to print on a terminal.
@@ -56,6 +68,10 @@ class STEPPE_API Model {
   /// The same, with the model's external data in `data_folder`. An empty path names none.
   static Model open(const std::filesystem::path& path, const std::filesystem::path& data_folder);
   static Model from_bytes(std::string bytes, const std::filesystem::path& data_folder);
+
+  /// This model, with the ONNX functions of `library` too. A node runs the function that has its domain and operator's
+  /// name. Those of `library` take precedence over this model's own, and over Steppe's operators.
+  Model with_functions(const Model& library) const;
 
   const ModelInfo& info() const;
 

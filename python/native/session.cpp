@@ -124,6 +124,18 @@ nb::object describe_shape(const ValueInfo& value) {
   return dims;
 }
 
+/// For each value that is not a plain tensor, its container and its narrow type.
+nb::dict describe_special(std::initializer_list<std::vector<ValueInfo>> lists) {
+  nb::dict result;
+  for (const std::vector<ValueInfo>& values : lists) {
+    for (const ValueInfo& value : values) {
+      if (value.container == Container::kNone && value.narrow_type == 0) continue;
+      result[to_python(value.name)] = nb::make_tuple(static_cast<int>(value.container), value.narrow_type);
+    }
+  }
+  return result;
+}
+
 nb::dict describe_metadata(const Model& model) {
   const ModelInfo& info = model.info();
   nb::dict custom;
@@ -228,6 +240,12 @@ void bind_session(nb::module_& module) {
   nb::class_<Model>(module, "Model")
       .def_static("open", open_model)
       .def_static("from_bytes", parse_model)
+      .def("with_functions", &Model::with_functions)
+      .def("special_inputs",
+           [](const Model& model) {
+             return describe_special({model.info().inputs, model.info().optional_inputs});
+           })
+      .def("special_outputs", [](const Model& model) { return describe_special({model.info().outputs}); })
       .def("inputs", [](const Model& model) { return describe_values(model.info().inputs); })
       .def("optional_inputs", [](const Model& model) { return describe_values(model.info().optional_inputs); })
       .def("outputs", [](const Model& model) { return describe_values(model.info().outputs); })

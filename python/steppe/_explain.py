@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ._model import ModelSource, NodeNames, input_shapes, node_names, open_model
+from ._model import Functions, ModelSource, NodeNames, input_shapes, node_names, open_model, with_functions
 
 
 def explain(
@@ -17,6 +17,7 @@ def explain(
     keep_fp32: NodeNames | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     compile: bool = False,
+    functions: Functions | None = None,
 ) -> dict[str, Any]:
     """What `steppe explain --json` prints: the kernels, the readbacks and the memory. Needs no GPU.
 
@@ -24,5 +25,6 @@ def explain(
     inputs' shapes at which to state the memory. `compile` also compiles every kernel with NVRTC.
     """
     extents, kept = input_shapes(shapes), node_names(keep_fp32, "keep_fp32")
-    plan: dict[str, Any] = json.loads(open_model(model).explain(target or "", precision, extents, bool(compile), kept))
+    opened = with_functions(open_model(model), functions)
+    plan: dict[str, Any] = json.loads(opened.explain(target or "", precision, extents, bool(compile), kept))
     return plan

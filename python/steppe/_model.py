@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import importlib
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Union
+from typing import Protocol, Union, cast
 
 from . import _dtypes, _native, errors
 
 ModelSource = Union[str, os.PathLike[str], bytes, bytearray, memoryview]
+
+
+class Serializable(Protocol):
+    """An `onnx.ModelProto` or an `onnx.FunctionProto`."""
+
+    def SerializeToString(self) -> bytes: ...
+
+
+Functions = Union[ModelSource, Serializable, Iterable[Union[ModelSource, Serializable]]]
+"""ONNX functions that define a user's own operators: a `FunctionProto`, a model that holds some, or a list of those."""
 NodeNames = Union[str, Iterable[str]]
 """A name, several with commas between, or a list of those. `*` stands for any text."""
 
@@ -55,6 +66,29 @@ def open_model(source: ModelSource, data_folder: str = "") -> _native.Model:
             f"the model has type {type(source).__name__}, but must be a path or the bytes of an ONNX file"
         )
     return _native.Model.open(_path_to_read(source), _path_to_read(data_folder))
+
+
+def _function_library(source: object) -> _native.Model:
+    if isinstance(source, (str, os.PathLike, bytes, bytearray, memoryview)):
+        return open_model(source)
+    if not hasattr(source, "SerializeToString"):
+        raise errors.InvalidArgument(
+            f"functions holds a {type(source).__name__}, but must hold paths, bytes, ModelProtos or FunctionProtos"
+        )
+    if hasattr(source, "functions"):
+        return open_model(source.SerializeToString())
+    # Whoever has a FunctionProto has the onnx package.
+    onnx = importlib.import_module("onnx")
+    return open_model(onnx.ModelProto(graph=onnx.GraphProto(name="functions"), functions=[source]).SerializeToString())
+
+
+def with_functions(model: _native.Model, functions: Functions | None) -> _native.Model:
+    if functions is None:
+        return model
+    is_list = isinstance(functions, Iterable) and not isinstance(functions, (str, bytes, bytearray, memoryview))
+    for source in cast("Iterable[object]", functions) if is_list else [functions]:
+        model = model.with_functions(_function_library(source))
+    return model
 
 
 def node_args(values: list[tuple[str, str | None, list[int | str | None] | None]]) -> list[NodeArg]:

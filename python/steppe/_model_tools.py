@@ -9,8 +9,9 @@ from typing import Any
 import numpy.typing as npt
 
 from . import _arrays, _native, errors
-from ._model import ModelSource, NodeNames, input_shapes, node_args, node_names, open_model
+from ._model import Functions, ModelSource, NodeNames, input_shapes, node_args, node_names, open_model, with_functions
 from ._reports import Profile
+from ._special_values import SpecialValues
 
 Feed = Mapping[str, npt.ArrayLike]
 
@@ -28,7 +29,10 @@ def _tensors(model: _native.Model, feed: Feed) -> dict[str, _native.Tensor]:
             f"a feed has type {type(feed).__name__}, but must be a dict from input names to arrays"
         )
     types = {name: dtype for name, dtype, _ in model.inputs() + model.optional_inputs()}
-    return {name: _arrays.to_tensor(value, name, types.get(name)) for name, value in feed.items()}
+    return {
+        name: _arrays.to_tensor(value, name, types.get(name))
+        for name, value in SpecialValues(model).plain_feed(feed).items()
+    }
 
 
 def _feeds(model: _native.Model, feeds: Feed | Sequence[Feed]) -> list[dict[str, _native.Tensor]]:
@@ -36,13 +40,19 @@ def _feeds(model: _native.Model, feeds: Feed | Sequence[Feed]) -> list[dict[str,
 
 
 def write_shapes(
-    model: ModelSource, output: str | os.PathLike[str], *, shapes: Mapping[str, Sequence[int]] | None = None
+    model: ModelSource,
+    output: str | os.PathLike[str],
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    functions: Functions | None = None,
 ) -> dict[str, Any]:
     """Writes the model to `output` with a type and shape on every tensor. `shapes` fixes those of some inputs.
 
     Returns the counts of `tensors` and `symbols`, and in `unshaped` the reason for each tensor that got no shape.
     """
-    return _native.write_shapes(open_model(model), _output_path(output), input_shapes(shapes))
+    return _native.write_shapes(
+        with_functions(open_model(model), functions), _output_path(output), input_shapes(shapes)
+    )
 
 
 def extract(
@@ -51,12 +61,18 @@ def extract(
     output: str | os.PathLike[str],
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    functions: Functions | None = None,
 ) -> dict[str, Any]:
     """Writes the named nodes to `output` as a model with random weights. `shapes` are of the whole model's inputs.
 
     Returns the new model's `inputs` and `outputs`, and the counts of `nodes`, `weights_replaced` and `constants_kept`.
     """
-    summary = _native.extract(open_model(model), node_names(nodes, "nodes"), _output_path(output), input_shapes(shapes))
+    summary = _native.extract(
+        with_functions(open_model(model), functions),
+        node_names(nodes, "nodes"),
+        _output_path(output),
+        input_shapes(shapes),
+    )
     return summary | {"inputs": node_args(summary["inputs"]), "outputs": node_args(summary["outputs"])}
 
 
@@ -68,12 +84,13 @@ def check(
     precision: str = "tf32",
     keep_fp32: NodeNames | None = None,
     tolerance: float | None = None,
+    functions: Functions | None = None,
 ) -> dict[str, Any]:
     """Runs the model on a GPU and on the CPU, and says whether it `agrees`.
 
     If not, `node` is the first where they part, and `keep_fp32` lists the nodes that were seen to mend it.
     """
-    opened = open_model(model)
+    opened = with_functions(open_model(model), functions)
     feed = _tensors(opened, input_feed)
     return _native.check(opened, feed, device, precision, node_names(keep_fp32, "keep_fp32"), tolerance)
 
@@ -86,13 +103,14 @@ def compile_kernels(
     precision: str = "tf32",
     keep_fp32: NodeNames | None = None,
     examples: Feed | Sequence[Feed] = (),
+    functions: Functions | None = None,
 ) -> dict[str, Any]:
     """Fills a kernel cache for a chip such as "sm_89", or several, so that loading compiles nothing. Needs no GPU.
 
     Returns the `cache_dir`, the counts `kernels_compiled` and `kernels_from_cache`, and the `guards`: values of a call
     that the kernels depend on. If there are any, `examples` should hold a feed for each value that calls will have.
     """
-    opened = open_model(model)
+    opened = with_functions(open_model(model), functions)
     targets = target.split(",") if isinstance(target, str) else list(target)
     kept = node_names(keep_fp32, "keep_fp32")
     return _native.compile_kernels(opened, targets, precision, _output_path(cache_dir), kept, _feeds(opened, examples))
@@ -108,13 +126,14 @@ def profile(
     threads: int = 0,
     runs: int | None = None,
     without_copies: bool = False,
+    functions: Functions | None = None,
 ) -> Profile:
     """Loads the model, warms it up and records `runs` steady calls on the feed, or on each of several.
 
     By default it records as many as fit in a second, from 5 to 50. With `without_copies`, the inputs and outputs stay
     on the GPU.
     """
-    opened = open_model(model)
+    opened = with_functions(open_model(model), functions)
     feeds = _feeds(opened, input_feed)
     kept = node_names(keep_fp32, "keep_fp32")
     return Profile(_native.profile(opened, feeds, device, precision, kept, threads, runs or 0, bool(without_copies)))

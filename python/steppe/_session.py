@@ -9,8 +9,19 @@ from collections.abc import Mapping, Sequence
 from . import _arrays, _native, _options, _profiling, _providers, errors
 from ._binding import IOBinding
 from ._compatibility import SessionCompatibility
-from ._model import ModelMetadata, ModelSource, NodeArg, NodeNames, node_args, node_names, open_model
+from ._model import (
+    Functions,
+    ModelMetadata,
+    ModelSource,
+    NodeArg,
+    NodeNames,
+    node_args,
+    node_names,
+    open_model,
+    with_functions,
+)
 from ._options import RunOptions, SessionOptions
+from ._special_values import SpecialValues
 from ._value import OrtValue
 
 _MOST_THREADS = 4096
@@ -29,7 +40,7 @@ class InferenceSession(SessionCompatibility):
 
     `precision` is "tf32" (the default), "fp32", "fp16" or "bf16".
     `keep_fp32` names nodes that stay exact float32 whatever the precision. Both may also be given as options of
-    the provider.
+    the provider. `functions` are ONNX functions that define operators of your own.
     """
 
     _announces_profiles = False
@@ -43,6 +54,7 @@ class InferenceSession(SessionCompatibility):
         *,
         precision: str | None = None,
         keep_fp32: NodeNames | None = None,
+        functions: Functions | None = None,
         **onnxruntime_keywords: object,
     ) -> None:
         if sess_options is not None and not hasattr(sess_options, "intra_op_num_threads"):
@@ -59,6 +71,8 @@ class InferenceSession(SessionCompatibility):
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, (str, os.PathLike)) else None
         self._inputs_with_defaults = {name for name, _, _ in self._model.optional_inputs()}
         self._recording: _profiling.Recording | None = None
+        self._model = with_functions(self._model, functions)
+        self._special = SpecialValues(self._model)
         self._input_types = {name: dtype for name, dtype, _ in self._model.inputs() + self._model.optional_inputs()}
         self._output_names = [name for name, _, _ in self._model.outputs()]
         self._open(providers, provider_options)
@@ -71,10 +85,15 @@ class InferenceSession(SessionCompatibility):
     ) -> list[_arrays.Array]:
         """Returns the named outputs, or all of them for None, as new arrays. Releases the GIL meanwhile.
 
+        A sequence is a list of arrays, and an empty optional is None.
         An input is an array, an `OrtValue`, or any tensor with DLPack, in host memory or on the session's GPU.
         None leaves an input that has a default as it is.
         """
-        return [_arrays.to_array(tensor) for tensor in self._run_tensors(output_names, input_feed, run_options, False)]
+        if self._special and hasattr(input_feed, "items") and not isinstance(output_names, str):
+            return self._special.run(
+                lambda names, feed: self._run_arrays(names, feed, run_options), output_names, input_feed
+            )
+        return self._run_arrays(output_names, input_feed, run_options)
 
     def run_on_device(
         self,
@@ -100,14 +119,14 @@ class InferenceSession(SessionCompatibility):
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that a run must feed."""
-        return node_args(self._model.inputs())
+        return self._special.declared_inputs(node_args(self._model.inputs()))
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs with a default in the file, which a run may replace."""
-        return node_args(self._model.optional_inputs())
+        return self._special.declared_inputs(node_args(self._model.optional_inputs()))
 
     def get_outputs(self) -> list[NodeArg]:
-        return node_args(self._model.outputs())
+        return self._special.declared_outputs(node_args(self._model.outputs()))
 
     def get_modelmeta(self) -> ModelMetadata:
         return ModelMetadata(**self._model.metadata())
@@ -160,6 +179,14 @@ class InferenceSession(SessionCompatibility):
     def stats(self) -> dict[str, int]:
         """Counts of plans, compilations, runs and bytes since the session was made."""
         return self._session.stats()
+
+    def _run_arrays(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, _arrays.TensorLike],
+        run_options: RunOptions | None,
+    ) -> list[_arrays.Array]:
+        return [_arrays.to_array(tensor) for tensor in self._run_tensors(output_names, input_feed, run_options, False)]
 
     def _run_tensors(
         self,

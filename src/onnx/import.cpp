@@ -4,9 +4,11 @@
 #include <array>
 #include <unordered_map>
 
+#include "onnx/boundary.h"
 #include "onnx/model.h"
 #include "onnx/node_order.h"
 #include "onnx/obstacles.h"
+#include "onnx/ops/narrow.h"
 #include "onnx/random_key.h"
 #include "onnx/registry.h"
 
@@ -36,7 +38,7 @@ struct Scope {
   std::string prefix;    ///< For the names of a function's nodes.
   Attributes arguments;  ///< Those of the function's caller, then its defaults.
   /// A null value is an input that the function's caller left out.
-  std::unordered_map<std::string_view, Value> values;
+  std::unordered_map<std::string_view, OnnxValue> values;
   std::unordered_map<std::string_view, const TensorProto*> initializers;
 };
 
@@ -59,7 +61,7 @@ Attributes attributes_of(const NodeProto& node, const Scope& scope) {
   return attributes;
 }
 
-std::string describe_inputs(const NodeProto& node, const Values& inputs) {
+std::string describe_inputs(const NodeProto& node, const OnnxValues& inputs) {
   std::string text;
   for (std::size_t index = 0; index < inputs.size(); ++index) {
     if (!inputs[index]) continue;
@@ -67,6 +69,19 @@ std::string describe_inputs(const NodeProto& node, const Values& inputs) {
                         describe(inputs[index]));
   }
   return text;
+}
+
+/// The narrow type of the first input, if the operator only rearranges that input's elements. The type is then taken
+/// off the inputs, for the lowering's results to get.
+const NarrowType* take_narrow_type(const NodeProto& node, OnnxValues& inputs) {
+  constexpr std::array kRearranging{"Concat", "Expand",  "Flatten", "Gather",    "Reshape",  "Slice",
+                                    "Split",  "Squeeze", "Tile",    "Transpose", "Unsqueeze"};
+  if (inputs.empty() || !node.domain.empty() || std::ranges::count(kRearranging, node.op_type) == 0) return nullptr;
+  const NarrowType* type = std::exchange(inputs[0].narrow, nullptr);
+  for (std::size_t i = 1; type != nullptr && node.op_type == "Concat" && i < inputs.size(); ++i) {
+    if (std::exchange(inputs[i].narrow, nullptr) != type) invalid("the inputs differ in type, but must not.");
+  }
+  return type;
 }
 
 class Importer {
@@ -77,25 +92,31 @@ class Importer {
   void run() {
     Scope scope = add_inputs();
     if (model_.graph.outputs.empty()) invalid("the model has no outputs, but needs at least one.");
-    const Values outputs = lower_graph(model_.graph, scope);
-    for (std::size_t index = 0; index < outputs.size(); ++index) {
-      const ValueInfo& declared = model_.info.outputs[index];
-      if (declared.dtype && declared.dtype != outputs[index].dtype()) {
-        invalid("the output {} is declared as {}, but its nodes give {}.", quote(declared.name),
-                name_of(*declared.dtype), name_of(outputs[index].dtype()));
-      }
+    interpret_inputs(scope);
+    const OnnxValues values = lower_graph(model_.graph, scope);
+    Values outputs;
+    Values shapes;
+    for (std::size_t index = 0; index < values.size(); ++index) {
+      const Values tensors = value_for_caller(builder_, model_.info.outputs[index], values[index]);
+      outputs.push_back(tensors[0]);
+      shapes.insert(shapes.end(), tensors.begin() + 1, tensors.end());
     }
+    outputs.insert(outputs.end(), shapes.begin(), shapes.end());
     graph_.outputs = outputs;
   }
 
   void run_by_node(const std::function<void(Builder&, const NodeLowering&)>& walk) {
     const int opset = add_inputs().opset;
-    walk(builder_, [&](const NodeProto& node, const Values& inputs) {
+    walk(builder_, [&](const NodeProto& node, const OnnxValues& inputs) {
       Scope scope{.opset = opset};
       for (std::size_t i = 0; i < inputs.size(); ++i) scope.values[node.inputs[i]] = inputs[i];
       lower_node(node, scope);
       Values outputs;
-      for (const std::string& name : node.outputs) outputs.push_back(name.empty() ? Value() : look_up(name, scope));
+      for (const std::string& name : node.outputs) {
+        const OnnxValue output = name.empty() ? OnnxValue() : look_up(name, scope);
+        if (!output.is_plain()) unsupported("{} is {}, whose shape is not followed.", quote(name), describe(output));
+        outputs.push_back(output.tensor);
+      }
       return outputs;
     });
   }
@@ -112,6 +133,21 @@ class Importer {
     }
     if (needs_random_key(model_)) add_random_key(builder_);
     return scope;
+  }
+
+  /// Replaces the tensors that a caller feeds by the values that they stand for.
+  void interpret_inputs(Scope& scope) {
+    for (const std::vector<ValueInfo>* inputs : {&model_.info.inputs, &model_.info.optional_inputs}) {
+      for (const ValueInfo& input : *inputs) {
+        const bool is_container = input.container != Container::kNone && input.container != Container::kShapes;
+        if ((!is_container && input.narrow_type == 0) || !scope.values.contains(input.name)) continue;
+        builder_.set_sources({static_cast<int>(graph_.sources.size())});
+        graph_.sources.push_back({input.name, "Input"});
+        const Value shapes = is_container ? scope.values.at(shapes_name(input.name)).tensor : Value();
+        OnnxValue& value = scope.values.at(input.name);
+        value = value_from_caller(builder_, input, value.tensor, shapes);
+      }
+    }
   }
 
   Value add_input(const ValueInfo& input) {
@@ -137,26 +173,26 @@ class Importer {
     return builder_.input(input.name, *input.dtype, std::move(shape));
   }
 
-  Value look_up(const std::string& name, Scope& innermost) {
+  OnnxValue look_up(const std::string& name, Scope& innermost) {
     for (Scope* scope = &innermost; scope != nullptr; scope = scope->outer) {
       if (const auto found = scope->values.find(name); found != scope->values.end()) return found->second;
       const auto found = scope->initializers.find(name);
       if (found == scope->initializers.end()) continue;
       const TensorProto& initializer = *found->second;
-      if (!initializer.tensor) {
+      if (!initializer.tensor && !initializer.packed) {
         unsupported("{} has the element type {}, which is not supported.", quote(name),
                     element_type_name(initializer.element_type));
       }
-      return builder_.constant(*initializer.tensor);
+      return constant_from(builder_, initializer);
     }
     invalid("the value {} is needed, but no input, initializer or node gives it.", quote(name));
   }
 
-  Values lower_graph(const GraphProto& graph, Scope& scope) {
+  OnnxValues lower_graph(const GraphProto& graph, Scope& scope) {
     if (scope.depth > kMaxNesting) invalid("functions and subgraphs nest more than {} deep.", kMaxNesting);
     for (const TensorProto& initializer : graph.initializers) scope.initializers[initializer.name] = &initializer;
     for (const NodeProto* node : nodes_in_order(graph)) lower_node(*node, scope);
-    Values outputs;
+    OnnxValues outputs;
     for (const ValueInfoProto& output : graph.outputs) outputs.push_back(look_up(output.info.name, scope));
     return outputs;
   }
@@ -164,7 +200,7 @@ class Importer {
   void lower_node(const NodeProto& node, Scope& scope) {
     const int source = static_cast<int>(graph_.sources.size());
     graph_.sources.push_back({scope.prefix + node.name, node.op_type});
-    Values inputs;
+    OnnxValues inputs;
     const auto located = [&](ErrorKind kind, std::string_view reason) {
       return NodeError(kind,
                        fmt::format("{} (opset {}): {}{}", describe(graph_.sources[source]), scope.opset, reason,
@@ -174,7 +210,7 @@ class Importer {
     try {
       if (graph_.sources.size() > kMaxNodes) unsupported("the model expands to more than {} nodes.", kMaxNodes);
       builder_.set_sources({source});
-      for (const std::string& name : node.inputs) inputs.push_back(name.empty() ? Value() : look_up(name, scope));
+      for (const std::string& name : node.inputs) inputs.push_back(name.empty() ? OnnxValue() : look_up(name, scope));
       const FunctionProto* function = model_.function_of(node);
       bind(node, function != nullptr ? call(*function, node, inputs, scope) : lower_operator(node, inputs, scope),
            scope);
@@ -186,22 +222,26 @@ class Importer {
     }
   }
 
-  Values lower_operator(const NodeProto& proto, const Values& inputs, Scope& scope) {
+  OnnxValues lower_operator(const NodeProto& proto, OnnxValues inputs, Scope& scope) {
     const Operator* entry = find_operator(proto.domain, proto.op_type);
     if (entry == nullptr) unsupported("the operator is not supported.");
-    OnnxNode node(proto, scope.opset, assumptions_.regular_shapes, inputs, attributes_of(proto, scope),
-                  [&](const GraphProto& subgraph, const Values& arguments) {
+    const NarrowType* narrow = take_narrow_type(proto, inputs);
+    OnnxNode node(proto, scope.opset, assumptions_.regular_shapes, std::move(inputs), attributes_of(proto, scope),
+                  [&](const GraphProto& subgraph, const OnnxValues& arguments) {
                     Scope inner{&scope, scope.opset, scope.depth + 1, scope.prefix, scope.arguments};
                     for (std::size_t i = 0; i < arguments.size(); ++i)
                       inner.values[subgraph.inputs[i].info.name] = arguments[i];
                     return lower_graph(subgraph, inner);
                   });
-    Values outputs = entry->lower(builder_, node);
+    OnnxValues outputs = entry->lower(builder_, node);
     node.require_all_read();
+    for (OnnxValue& output : outputs) {
+      if (narrow != nullptr) output.narrow = narrow;
+    }
     return outputs;
   }
 
-  Values call(const FunctionProto& function, const NodeProto& node, const Values& inputs, const Scope& caller) {
+  OnnxValues call(const FunctionProto& function, const NodeProto& node, const OnnxValues& inputs, const Scope& caller) {
     const std::vector<ValueInfoProto>& parameters = function.body.inputs;
     if (inputs.size() > parameters.size()) {
       invalid("it has {} inputs, but the function takes {}.", inputs.size(), parameters.size());
@@ -210,20 +250,20 @@ class Importer {
                 caller.prefix + node.name + '/', attributes_of(node, caller)};
     for (const AttributeProto& fallback : function.defaults) scope.arguments.push_back({fallback.name, &fallback});
     for (std::size_t index = 0; index < parameters.size(); ++index) {
-      scope.values[parameters[index].info.name] = index < inputs.size() ? inputs[index] : Value();
+      scope.values[parameters[index].info.name] = index < inputs.size() ? inputs[index] : OnnxValue();
     }
     return lower_graph(function.body, scope);
   }
 
-  static void bind(const NodeProto& node, const Values& outputs, Scope& scope) {
+  static void bind(const NodeProto& node, const OnnxValues& outputs, Scope& scope) {
     for (std::size_t index = 0; index < node.outputs.size(); ++index) {
       const std::string& name = node.outputs[index];
       if (name.empty()) continue;
       if (index >= outputs.size() || !outputs[index]) {
         invalid("it names an output {} ({}), but the operator gives none here.", index, quote(name));
       }
-      if (outputs[index].rank() > kMaxRank) {
-        unsupported("its result has rank {}, but the most is {}.", outputs[index].rank(), kMaxRank);
+      if (const Value tensor = outputs[index].tensor; tensor && tensor.rank() > kMaxRank) {
+        unsupported("its result has rank {}, but the most is {}.", tensor.rank(), kMaxRank);
       }
       if (scope.initializers.contains(name) || !scope.values.emplace(name, outputs[index]).second) {
         invalid("it writes {}, which is already an input or an initializer.", quote(name));

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "ir/graph.h"
+#include "onnx/value.h"
 
 namespace steppe::onnx {
 
@@ -43,7 +43,7 @@ void require_supported(const Model& model);
 std::unique_ptr<Graph> import_graph(const Model& model, const Assumptions& assumptions);
 
 /// Lowers a node that has no subgraph on the given inputs. Its outputs are null where the node names none.
-using NodeLowering = std::function<Values(const NodeProto&, const Values&)>;
+using NodeLowering = std::function<Values(const NodeProto&, const OnnxValues&)>;
 /// For tools that follow the graphs themselves: adds only the inputs, and leaves the nodes to `walk`.
 std::unique_ptr<Graph> import_by_node(const Model& model, const Assumptions& assumptions,
                                       const std::function<void(Builder&, const NodeLowering&)>& walk);

@@ -8,6 +8,7 @@
 #include "onnx/node.h"
 #include "onnx/node_order.h"
 #include "onnx/node_selection.h"
+#include "onnx/ops/narrow.h"
 
 namespace steppe::onnx {
 namespace {
@@ -88,7 +89,10 @@ class Walker {
       }
     }
     Results outputs;
-    for (const ValueInfoProto& output : graph.outputs) outputs.push_back(look_up(output.info.name, scope));
+    for (const ValueInfoProto& output : graph.outputs) {
+      outputs.push_back(look_up(output.info.name, scope));
+      outputs.back().narrow_weight = {};
+    }
     return outputs;
   }
 
@@ -106,6 +110,9 @@ class Walker {
     if (initializer != scope.initializers.end()) {
       const std::optional<Tensor>& tensor = initializer->second->tensor;
       value = tensor ? Inferred{{b_.constant(*tensor)}} : Inferred{{}, "its element type is not supported"};
+      if (initializer->second->packed) {
+        value = {.problem = "it is of a narrow type", .narrow_weight = constant_from(b_, *initializer->second)};
+      }
     } else if (scope.outer != nullptr) {
       value = look_up(name, *scope.outer);
     }
@@ -153,6 +160,7 @@ class Walker {
     const std::string title = describe(Source{node.name, node.op_type});
     std::size_t combinations = 1;
     for (const Inferred& input : inputs) {
+      if (input.narrow_weight) continue;
       if (input.forms.empty()) return all(input);
       combinations *= input.forms.size();
       if (combinations > kMaxCombinations) return all({{}, title + ": its inputs have too many possible ranks"});
@@ -162,9 +170,13 @@ class Walker {
     bool has_result = false;
     Choices choices;
     for (std::size_t combination = 0; combination < combinations; ++combination) {
-      Values chosen;
+      OnnxValues chosen;
       for (std::size_t rest = combination; const Inferred& input : inputs) {
-        chosen.push_back(input.forms[rest % input.forms.size()]);
+        if (input.narrow_weight) {
+          chosen.push_back(input.narrow_weight);
+          continue;
+        }
+        chosen.emplace_back(input.forms[rest % input.forms.size()]);
         rest /= input.forms.size();
       }
       try {
@@ -309,6 +321,10 @@ Model with_input_shapes(const Model& model, const InputShapes& shapes) {
 Inference infer(const Model& model, const InputShapes& shapes) {
   model.storage.require_unchanged();
   require_supported(model);
+  for (const ValueInfo& input : model.info.inputs) {
+    if (input.container == Container::kNone && input.narrow_type == 0) continue;
+    unsupported("shapes are followed only from plain tensors, which input {} is not.", quote(input.name));
+  }
   const Model shaped = with_input_shapes(model, shapes);
   std::string problem;
   // A file may use one name for extents that can never be equal.

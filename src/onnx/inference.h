@@ -12,6 +12,7 @@
 
 #include "ir/graph.h"
 #include "onnx/model.h"
+#include "onnx/value.h"
 
 namespace steppe::onnx {
 
@@ -21,6 +22,8 @@ struct Inferred {
   std::string problem;
   /// No run gives the value: a node on the way to it is certain to fail.
   bool is_impossible = false;
+  /// A weight of a narrow type has no form, but operators can read it.
+  OnnxValue narrow_weight;
 
   /// Null unless there is exactly one.
   Value only_form() const { return forms.size() == 1 ? forms.front() : Value(); }

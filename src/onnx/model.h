@@ -45,8 +45,9 @@ struct NodeProto {
 };
 
 struct ValueInfoProto {
+  /// For a container, the type and shape are those of its items.
   ValueInfo info;
-  /// When `info` has no element type, what the value is instead: "a sequence", "a tensor of string".
+  /// When `info` has no element type, what the value is instead: "a map", "a tensor of string".
   std::string other_type;
 };
 
@@ -74,6 +75,8 @@ struct Model {
   GraphProto graph;
   /// By domain, name and overload.
   std::map<std::tuple<std::string, std::string, std::string>, FunctionProto> functions;
+  /// The models that some of `functions` came from, and point into.
+  std::vector<std::shared_ptr<const Model>> libraries;
   /// The inputs' shapes were inferred or declared inside a larger model, and nothing holds a run to them.
   bool input_shapes_are_hints = false;
 

@@ -3,10 +3,11 @@
 #include <algorithm>
 
 #include "onnx/model.h"
+#include "onnx/registry.h"
 
 namespace steppe::onnx {
 
-OnnxNode::OnnxNode(const NodeProto& proto, int opset, bool regular_shapes, Values inputs,
+OnnxNode::OnnxNode(const NodeProto& proto, int opset, bool regular_shapes, OnnxValues inputs,
                    std::vector<Attribute> attributes, GraphImporter import_subgraph)
     : proto_(proto),
       opset_(opset),
@@ -18,10 +19,27 @@ OnnxNode::OnnxNode(const NodeProto& proto, int opset, bool regular_shapes, Value
   if (opset < 6) ignore("consumed_inputs");  // A hint for working in place.
 }
 
-Value OnnxNode::optional_input(int index) {
-  if (index >= input_count()) return {};
+const OnnxValue& OnnxNode::any_input(int index) {
+  static const OnnxValue left_out;
+  if (index >= input_count()) return left_out;
   input_was_read_[index] = true;
   return inputs_[index];
+}
+
+const OnnxValue& OnnxNode::narrow_input(int index) {
+  const OnnxValue& value = any_input(index);
+  if (value.narrow == nullptr) input(index);
+  return value;
+}
+
+Value OnnxNode::optional_input(int index) {
+  const OnnxValue& value = any_input(index);
+  if (value.narrow != nullptr) {
+    unsupported("input {} is {}, which this operator cannot take. Dequantise or cast it first.", index,
+                describe(value));
+  }
+  if (!value.is_plain()) invalid("input {} is {}, but must be a tensor.", index, describe(value));
+  return value.tensor;
 }
 
 Value OnnxNode::input(int index) {
@@ -108,11 +126,7 @@ Integers OnnxNode::integers(std::string_view name, const std::optional<Integers>
 
 std::vector<float> OnnxNode::reals(std::string_view name) { return get<Floats>(name, "a list of floats"); }
 
-Tensor OnnxNode::tensor(std::string_view name) {
-  const auto proto = get<TensorProto>(name, "a tensor");
-  if (!proto.tensor) unsupported("the element type {} is not supported.", element_type_name(proto.element_type));
-  return *proto.tensor;
-}
+TensorProto OnnxNode::tensor(std::string_view name) { return get<TensorProto>(name, "a tensor"); }
 
 DType OnnxNode::dtype(std::string_view name, std::optional<DType> fallback) {
   if (fallback && integer(name, 0) == 0) return *fallback;
@@ -133,11 +147,55 @@ std::optional<int> OnnxNode::subgraph_input_rank(std::string_view name, int inde
   return shape ? std::optional(static_cast<int>(shape->size())) : std::nullopt;
 }
 
+std::optional<DType> OnnxNode::subgraph_output_type(std::string_view name, int index) {
+  const auto graph = get<Subgraph>(name, "a graph");
+  return index < graph->outputs.size() ? graph->outputs[index].info.dtype : std::nullopt;
+}
+
 Values OnnxNode::inline_subgraph(std::string_view name, const Values& inputs) {
+  Values outputs;
+  for (const OnnxValue& output : inline_any_subgraph(name, {inputs.begin(), inputs.end()})) {
+    if (!output.is_plain()) unsupported("{} gives {}, but may give only plain tensors.", name, describe(output));
+    outputs.push_back(output.tensor);
+  }
+  return outputs;
+}
+
+OnnxValues OnnxNode::inline_any_subgraph(std::string_view name, const OnnxValues& inputs) {
   const auto graph = get<Subgraph>(name, "a graph");
   if (graph->inputs.size() != inputs.size())
     invalid("{} has {} inputs, but must have {}.", name, graph->inputs.size(), inputs.size());
   return import_subgraph_(*graph, inputs);
+}
+
+Values OnnxNode::call(Builder& b, std::string_view op_type, const Values& inputs, const Settings& settings) {
+  return lower_as(b, op_type, inputs, settings, /*inherits=*/false);
+}
+
+Values OnnxNode::delegate(Builder& b, std::string_view op_type, const Values& inputs, const Settings& settings) {
+  return lower_as(b, op_type, inputs, settings, /*inherits=*/true);
+}
+
+Values OnnxNode::lower_as(Builder& b, std::string_view op_type, const Values& inputs, const Settings& settings,
+                          bool inherits) {
+  const Operator* entry = find_operator("", op_type);
+  expect(entry != nullptr, "a lowering calls only operators that exist");
+  std::vector<AttributeProto> given(settings.size());
+  std::vector<Attribute> attributes;
+  for (std::size_t i = 0; i < settings.size(); ++i) {
+    std::visit([&](const auto& value) { given[i].value = value; }, settings[i].value);
+    attributes.push_back({settings[i].name, &given[i]});
+  }
+  if (inherits) attributes.insert(attributes.end(), attributes_.begin(), attributes_.end());
+  OnnxNode inner(proto_, kNewestOpset, regular_shapes_, {inputs.begin(), inputs.end()}, std::move(attributes), {});
+  Values outputs;
+  for (const OnnxValue& output : entry->lower(b, inner)) {
+    if (!output.is_plain()) unsupported("its result would be {}, which is not supported.", describe(output));
+    outputs.push_back(output.tensor);
+  }
+  if (inherits)
+    std::copy(inner.attributes_.begin() + std::ssize(settings), inner.attributes_.end(), attributes_.begin());
+  return outputs;
 }
 
 void OnnxNode::require_all_read() const {

@@ -6,6 +6,7 @@
 
 #include "base/fail.h"
 #include "onnx/foreign_formats.h"
+#include "onnx/narrow_type.h"
 #include "onnx/schema.h"
 #include "onnx/wire.h"
 #include "steppe/interrupt.h"
@@ -70,17 +71,32 @@ std::vector<DeclaredDim> read_shape(std::string_view bytes) {
 ValueInfoProto read_value_info(std::string_view bytes) {
   ValueInfoProto value;
   value.info.name = find_string(bytes, kFirst);
-  const std::string_view type = find_bytes(bytes, kSecond).value_or("");
+  std::string_view type = find_bytes(bytes, kSecond).value_or("");
+  Container& container = value.info.container;
+  if (const std::optional<std::string_view> optional = find_bytes(type, type_field::kOptional)) {
+    container = Container::kOptional;
+    type = find_bytes(*optional, kFirst).value_or("");
+  }
+  if (const std::optional<std::string_view> sequence = find_bytes(type, type_field::kSequence)) {
+    container = container == Container::kNone ? Container::kSequence : Container::kOptionalSequence;
+    type = find_bytes(*sequence, kFirst).value_or("");
+  }
   if (const std::optional<std::string_view> tensor = find_bytes(type, type_field::kTensor)) {
     const std::int64_t element_type = find_integer(*tensor, kFirst).value_or(0);
     value.info.dtype = dtype_of(element_type);
+    if (narrow_type_of(element_type) != nullptr && container == Container::kNone) {
+      value.info.dtype = DType::kUint8;
+      value.info.narrow_type = element_type;
+    }
     if (!value.info.dtype && element_type != 0) value.other_type = "a tensor of " + element_type_name(element_type);
     if (const auto shape = find_bytes(*tensor, kSecond)) value.info.shape = read_shape(*shape);
   }
-  if (find_bytes(type, type_field::kSequence)) value.other_type = "a sequence";
   if (find_bytes(type, type_field::kMap)) value.other_type = "a map";
   if (find_bytes(type, type_field::kSparseTensor)) value.other_type = "a sparse tensor";
-  if (find_bytes(type, type_field::kOptional)) value.other_type = "an optional";
+  if (container != Container::kNone && !value.info.dtype) {
+    value.other_type = fmt::format("{} that holds {}", container == Container::kSequence ? "a sequence" : "an optional",
+                                   value.other_type.empty() ? "no declared kind of tensor" : value.other_type);
+  }
   return value;
 }
 
@@ -255,6 +271,19 @@ void read_function(std::string_view bytes, Model& model) {
   model.functions[{domain, name, find_string(bytes, function_field::kOverload)}] = std::move(function);
 }
 
+/// Describes each container as the two tensors that it travels as.
+void add_shapes_of_containers(std::vector<ValueInfo>& values) {
+  std::unordered_set<std::string> names;
+  for (const ValueInfo& value : values) names.insert(value.name);
+  for (std::size_t i = 0, declared = values.size(); i < declared; ++i) {
+    if (values[i].container == Container::kNone) continue;
+    values[i].shape.emplace(1);
+    const std::string name = shapes_name(values[i].name);
+    if (names.contains(name)) fail(ErrorKind::kUnsupported, "the name {} is reserved", quote(name));
+    values.push_back({name, DType::kInt64, std::vector<DeclaredDim>(2), 0, Container::kShapes});
+  }
+}
+
 void describe_graph(const GraphProto& graph, ModelInfo& info) {
   std::unordered_set<std::string_view> defaults;
   for (const TensorProto& initializer : graph.initializers) defaults.insert(initializer.name);
@@ -262,9 +291,14 @@ void describe_graph(const GraphProto& graph, ModelInfo& info) {
   for (const ValueInfoProto& input : graph.inputs) {
     const std::string& name = input.info.name;
     if (!seen.insert(name).second) fail(ErrorKind::kInvalidModel, "it has two inputs named {}", quote(name));
+    if (defaults.contains(name) && input.info.container != Container::kNone) {
+      fail(ErrorKind::kUnsupported, "input {} is a sequence or an optional, and cannot have a default", quote(name));
+    }
     (defaults.contains(name) ? info.optional_inputs : info.inputs).push_back(input.info);
   }
   for (const ValueInfoProto& output : graph.outputs) info.outputs.push_back(output.info);
+  add_shapes_of_containers(info.inputs);
+  add_shapes_of_containers(info.outputs);
   info.graph_name = graph.name;
   info.graph_description = find_string(graph.encoded, graph_field::kDocString);
   info.node_count = std::ssize(graph.nodes);

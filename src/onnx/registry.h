@@ -2,6 +2,7 @@
 
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "onnx/node.h"
@@ -14,15 +15,15 @@ constexpr int kNewestOpset = 29;
 /// A function that builds an operator's outputs, or its only one, from primitives.
 class Lowering {
  public:
-  Lowering(Value (*one)(Builder&, OnnxNode&)) : one_(one) {}      // NOLINT(google-explicit-constructor)
-  Lowering(Values (*many)(Builder&, OnnxNode&)) : many_(many) {}  // NOLINT(google-explicit-constructor)
-  Values operator()(Builder& b, OnnxNode& node) const {
-    return one_ != nullptr ? Values{one_(b, node)} : many_(b, node);
-  }
+  template <class Result>
+  Lowering(Result (*lower)(Builder&, OnnxNode&))  // NOLINT(google-explicit-constructor)
+      : lower_(lower) {}
+  OnnxValues operator()(Builder& b, OnnxNode& node) const;
 
  private:
-  Value (*one_)(Builder&, OnnxNode&) = nullptr;
-  Values (*many_)(Builder&, OnnxNode&) = nullptr;
+  template <class Result>
+  using Function = Result (*)(Builder&, OnnxNode&);
+  std::variant<Function<Value>, Function<Values>, Function<OnnxValue>, Function<OnnxValues>> lower_;
 };
 
 struct Operator {
@@ -39,6 +40,12 @@ Operators activation_operators();
 Operators arithmetic_operators();
 Operators attention_operators();
 Operators bit_operators();
+Operators container_operators();
+Operators contrib_attention_operators();
+Operators contrib_fused_operators();
+Operators contrib_normalization_operators();
+Operators contrib_quantized_operators();
+Operators contrib_weight_operators();
 Operators control_operators();
 Operators convolution_operators();
 Operators detection_operators();
@@ -47,9 +54,11 @@ Operators generator_operators();
 Operators indexing_operators();
 Operators loss_operators();
 Operators matrix_operators();
+Operators mmcv_operators();
 Operators ngram_operators();
 Operators normalization_operators();
 Operators packed_weight_operators();
+Operators plugin_nms_operators();
 Operators pooling_operators();
 Operators quantization_operators();
 Operators random_operators();
@@ -62,9 +71,13 @@ Operators selection_operators();
 Operators shape_operators();
 Operators signal_operators();
 Operators slicing_operators();
+Operators withdrawn_operators();
 
 /// Null if there is none. The default domain is empty.
 const Operator* find_operator(std::string_view domain, std::string_view name);
+
+/// Whether any operator is of `domain`, which is not the default one.
+bool has_domain(std::string_view domain);
 
 /// The Markdown table of docs/operators.md.
 std::string operator_table();

@@ -10,6 +10,9 @@ namespace steppe::onnx {
 namespace {
 
 constexpr int kMaxCallDepth = 64;
+constexpr std::string_view kOwnOperators =
+    " An operator of your own can be supplied as an ONNX function: with functions= in Python, Model::with_functions in "
+    "C++, or --functions.";
 
 class Survey {
  public:
@@ -17,7 +20,7 @@ class Survey {
 
   void visit(const GraphProto& graph, std::int64_t opset, int depth) {
     for (const TensorProto& initializer : graph.initializers) {
-      if (!initializer.tensor) foreign_tensors_[initializer.name] = initializer.element_type;
+      if (!initializer.tensor && !initializer.packed) foreign_tensors_[initializer.name] = initializer.element_type;
     }
     for (const NodeProto& node : graph.nodes) {
       if (const FunctionProto* function = model_.function_of(node)) {
@@ -26,6 +29,7 @@ class Survey {
       } else if (const std::string reason = obstacle(node, opset); !reason.empty()) {
         lines += fmt::format("\n  {}: {}", describe(Source{node.name, node.op_type}), reason);
         ++node_count;
+        lacks_operator = lacks_operator || find_operator(node.domain, node.op_type) == nullptr;
       }
       for (const AttributeProto& attribute : node.attributes) {
         if (const auto* subgraph = std::get_if<Subgraph>(&attribute.value)) visit(**subgraph, opset, depth);
@@ -43,6 +47,7 @@ class Survey {
 
   std::string lines;
   int node_count = 0;
+  bool lacks_operator = false;
 
  private:
   static std::string foreign_type(std::int64_t code) {
@@ -52,7 +57,7 @@ class Survey {
   /// Why the node cannot run, as far as that shows without its inputs' shapes. Empty if it can.
   std::string obstacle(const NodeProto& node, std::int64_t opset) const {
     const Operator* entry = find_operator(node.domain, node.op_type);
-    if (entry == nullptr && !node.domain.empty()) {
+    if (entry == nullptr && !node.domain.empty() && !has_domain(node.domain)) {
       return fmt::format("operators of the domain {} are not supported", quote(node.domain));
     }
     if (entry == nullptr) return "the operator is not supported";
@@ -67,10 +72,11 @@ class Survey {
     }
     for (const AttributeProto& attribute : node.attributes) {
       const auto* tensor = std::get_if<TensorProto>(&attribute.value);
-      if (tensor != nullptr && !tensor->tensor) return foreign_type(tensor->element_type);
+      if (tensor != nullptr && !tensor->tensor && !tensor->packed) return foreign_type(tensor->element_type);
       const auto* code = std::get_if<std::int64_t>(&attribute.value);
       const bool names_type = attribute.name == "to" || attribute.name == "dtype" || attribute.name == "output_dtype";
-      if (names_type && code != nullptr && *code != 0 && !dtype_of(*code)) return foreign_type(*code);
+      if (names_type && code != nullptr && *code != 0 && !dtype_of(*code) && narrow_type_of(*code) == nullptr)
+        return foreign_type(*code);
     }
     return {};
   }
@@ -108,8 +114,9 @@ void require_supported(const Model& model) {
   survey.visit(model.graph.outputs, "output");
   if (survey.lines.empty()) return;
   const std::string nodes = fmt::format("{} node{} of ", survey.node_count, survey.node_count == 1 ? "" : "s");
-  unsupported("Steppe cannot run {}this model (opset {}):{}\ndocs/operators.md lists what is supported.",
-              survey.node_count == 0 ? "" : nodes, model.opset(), survey.lines);
+  unsupported("Steppe cannot run {}this model (opset {}):{}\ndocs/operators.md lists what is supported.{}",
+              survey.node_count == 0 ? "" : nodes, model.opset(), survey.lines,
+              survey.lacks_operator ? kOwnOperators : "");
 }
 
 }  // namespace steppe::onnx

@@ -6,10 +6,12 @@
 #include <charconv>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "base/dtype.h"
 #include "base/fail.h"
+#include "onnx/narrow_type.h"
 #include "onnx/schema.h"
 #include "onnx/wire.h"
 
@@ -202,6 +204,20 @@ Tensor read_elements(std::string_view bytes, const Header& header, DType dtype, 
   return from_integer_field(bytes, dtype, header.shape);
 }
 
+/// The typed field has a byte in each entry, like that of a uint8 tensor.
+PackedTensor read_packed(std::string_view bytes, Header header, const NarrowType& type, Storage& storage) {
+  const std::int64_t count = byte_count(DType::kUint8, header.shape);
+  const int per_byte = 8 / type.bits;
+  const std::int64_t needed = count / per_byte + (count % per_byte == 0 ? 0 : 1);
+  if (header.raw && !header.raw->empty() && header.raw->size() != needed) {
+    fail(ErrorKind::kInvalidModel, "it has {} bytes of data, but {} elements of {} need {}", header.raw->size(), count,
+         element_type_name(type.element_type), needed);
+  }
+  PackedTensor packed{std::exchange(header.shape, {needed})};
+  packed.bytes = read_elements(bytes, header, DType::kUint8, storage);
+  return packed;
+}
+
 /// The row-major place of the `entry`th value. Indices are [count] of such places, or [count, rank] of coordinates.
 std::int64_t sparse_place(const Tensor& indices, std::int64_t entry, const Tensor& dense) {
   const std::vector<std::int64_t> extents = indices.shape().size() == 1 ? std::vector{dense.size()} : dense.shape();
@@ -286,6 +302,8 @@ TensorProto read_tensor(std::string_view bytes, Storage& storage) {
     if (header.element_type == 0) fail(ErrorKind::kInvalidModel, "it has no element type");
     if (const std::optional<DType> dtype = dtype_of(header.element_type)) {
       result.tensor = read_elements(bytes, header, *dtype, storage);
+    } else if (const NarrowType* narrow = narrow_type_of(header.element_type)) {
+      result.packed = read_packed(bytes, header, *narrow, storage);
     }
   } catch (const Error& error) {
     fail_in_tensor(header.name, error);
@@ -313,6 +331,7 @@ TensorProto read_sparse_tensor(std::string_view bytes, Storage& storage) {
     }
   }
   try {
+    values.packed.reset();
     if (values.tensor) values.tensor = densify(*values.tensor, indices.tensor, shape, storage);
   } catch (const Error& error) {
     fail_in_tensor(values.name, error);

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "onnx/storage.h"
 #include "steppe/tensor.h"
@@ -20,11 +21,18 @@ STEPPE_API std::int64_t element_type_of(DType dtype);
 /// "float32", "string", "float8e4m3fn" and so on.
 STEPPE_API std::string element_type_name(std::int64_t element_type);
 
+/// The elements of a narrow type, as the file packs them.
+struct PackedTensor {
+  std::vector<std::int64_t> shape;
+  Tensor bytes;  ///< A uint8 vector.
+};
+
 struct TensorProto {
   std::string name;
   std::int64_t element_type = 0;
-  /// Missing when Steppe has no such element type, which matters only if a node reads the tensor.
+  /// Both are missing when Steppe has no such element type, which matters only if a node reads the tensor.
   std::optional<Tensor> tensor;
+  std::optional<PackedTensor> packed;
 };
 
 /// Elements that the file holds as they lie in memory are not copied, and so may be unaligned.

@@ -156,7 +156,7 @@ class DataFile {
     std::size_t length = number("length");
     if (length == 0) {
       const TensorProto parsed = read_tensor(tensor, storage_);
-      length = parsed.tensor ? parsed.tensor->bytes() : file.size();
+      length = parsed.tensor ? parsed.tensor->bytes() : parsed.packed ? parsed.packed->bytes.bytes() : file.size();
     }
     return file.substr(std::min(number("offset"), file.size()), length);
   }

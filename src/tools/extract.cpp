@@ -29,7 +29,8 @@ constexpr std::int64_t kLeastIrVersion = 4;
 
 /// Whether the operator's constant inputs are learned, however small they are.
 bool takes_weights(std::string_view op_type) {
-  constexpr std::array kOperators{"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "PRelu", "LSTM", "GRU", "RNN"};
+  constexpr std::array kOperators{"Conv", "ConvTranspose", "Gemm",      "MatMul",    "Einsum",      "PRelu",   "LSTM",
+                                  "GRU",  "RNN",           "FusedConv", "FusedGemm", "FusedMatMul", "NhwcConv"};
   return op_type.ends_with("Normalization") || std::ranges::find(kOperators, op_type) != kOperators.end();
 }
 

@@ -40,12 +40,16 @@ def ramp(*shape, start=0):
 
 @dataclass(eq=False)
 class Call:
-    """An operator applied to inputs' names, arrays, other calls, or None for an input that is left out."""
+    """An operator applied to inputs' names, arrays, other calls, or None for an input that is left out.
+
+    `op_type` starts with its domain and a dot, unless that is the default one. The `unnamed` outputs are left out.
+    """
 
     op_type: str
     inputs: tuple
     attributes: dict
     outputs: int = 1
+    unnamed: tuple = ()
 
     def __repr__(self):
         def show(value):
@@ -57,8 +61,9 @@ class Call:
         return f"{self.op_type}({', '.join(parts)})"
 
 
-def op(op_type, *inputs, outputs=1, **attributes):
-    return Call(op_type, inputs, {name: value for name, value in attributes.items() if value is not None}, outputs)
+def op(op_type, *inputs, outputs=1, unnamed=(), **attributes):
+    given = {name: value for name, value in attributes.items() if value is not None}
+    return Call(op_type, inputs, given, outputs, unnamed)
 
 
 def sweep(op_type, *inputs, outputs=1, **choices):
@@ -82,12 +87,15 @@ def model_of(calls, inputs, opset):
     def emit(call):
         if call not in results:
             names = [name_of(value) for value in call.inputs]
-            results[call] = [f"value{len(nodes)}_{index}" for index in range(call.outputs)]
-            nodes.append(helper.make_node(call.op_type, names, results[call], **call.attributes))
+            results[call] = ["" if i in call.unnamed else f"value{len(nodes)}_{i}" for i in range(call.outputs)]
+            domain, _, op_type = call.op_type.rpartition(".")
+            nodes.append(helper.make_node(op_type, names, results[call], domain=domain, **call.attributes))
         return results[call]
 
-    labels = {name: repr(call) for call in calls for name in emit(call)}
-    return model_from_nodes(nodes, inputs, list(labels), initializers, opset), list(labels.values())
+    labels = {name: repr(call) for call in calls for name in emit(call) if name}
+    model = model_from_nodes(nodes, inputs, list(labels), initializers, opset)
+    model.opset_import.extend(helper.make_opsetid(domain, 1) for domain in {node.domain for node in nodes} - {""})
+    return model, list(labels.values())
 
 
 @dataclass

@@ -1,21 +1,23 @@
 """ONNX's own node test cases: each passes, or uses something that docs/operators.md leaves out and is refused."""
 
+import re
 import subprocess
 import warnings
 from collections import defaultdict
 
+import ml_dtypes
+import numpy as np
 import onnx
 import pytest
 
-from bench.checks.node_tests import PLAIN_TYPES, arrays
+from bench.checks.node_tests import NARROW_TYPES, PLAIN_TYPES, RANDOM, arrays
 from operator_cases import OPERATORS_PAGE, documented_operators, is_emulated, sample
 from steppe import errors
 from support import ROOT, assert_close, open_session
 
 OPERATORS = documented_operators()
 # An emulated GPU runs one case of each of these operators. The tables of test_operators.py sample the rest.
-EMULATED_OPERATORS = sample(OPERATORS, 24)
-RANDOM_CASES = ("test_training_dropout", "test_training_dropout_default")
+EMULATED_OPERATORS = sample([name for name in OPERATORS if onnx.defs.has(name)], 24)
 
 # It counts the overhang of ceil_mode in the divisor, unlike the other cases, ONNX Runtime and PyTorch.
 WRONG_CASES = ("test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",)
@@ -37,12 +39,16 @@ def name_of(node):
     return f"{node.domain}.{node.op_type}".lstrip(".")
 
 
+def has_supported_type(declared):
+    if kind := {"sequence_type", "optional_type"} & {declared.WhichOneof("value")}:
+        return has_supported_type(getattr(declared, kind.pop()).elem_type)
+    return declared.tensor_type.elem_type in PLAIN_TYPES | NARROW_TYPES
+
+
 def is_supported(case):
     graph = case.model.graph
-    return (
-        all(value.type.tensor_type.elem_type in PLAIN_TYPES for value in [*graph.input, *graph.output])
-        and all(name_of(node) in OPERATORS for node in nodes_of(graph))
-        and case.name.removesuffix("_mask") not in RANDOM_CASES
+    return all(has_supported_type(value.type) for value in [*graph.input, *graph.output]) and all(
+        name_of(node) in OPERATORS for node in nodes_of(graph)
     )
 
 
@@ -56,10 +62,26 @@ def cases():
         everything = collect_testcases(None)
     grouped = defaultdict(list)
     for case in everything:
-        # Bernoulli's cases expect the draws of NumPy's generator. test_random_operators.py checks its distribution.
-        if case.name not in WRONG_CASES and not case.name.startswith("test_bernoulli"):
+        # These expect the draws of NumPy's generator. test_random_operators.py checks the distributions.
+        if case.name not in WRONG_CASES and not RANDOM.fullmatch(case.name):
             grouped[name_of(case.model.graph.node[-1]) if is_supported(case) else None].append(case)
     return grouped
+
+
+def assert_same_value(got, expected, case):
+    if expected is None:
+        assert got is None, case.name
+    elif isinstance(expected, list):
+        assert isinstance(got, list), case.name
+        for item, expected_item in zip(got, expected, strict=True):
+            assert_same_value(item, expected_item, case)
+    elif onnx.helper.np_dtype_to_tensor_dtype(expected.dtype) in NARROW_TYPES:
+        assert got.dtype == expected.dtype, case.name
+        np.testing.assert_array_equal(got.astype(np.float32), expected.astype(np.float32), case.name, strict=True)
+    else:
+        # The expected halves were rounded at every step, and Steppe's only once.
+        rtol, atol = {"float16": (1e-2, 1e-3), "bfloat16": (4e-2, 1e-2)}.get(expected.dtype.name, (1e-3, 1e-5))
+        assert_close([got], [expected], max(case.rtol, rtol), max(case.atol, atol), [case.name])
 
 
 def run_case(case, device):
@@ -67,12 +89,14 @@ def run_case(case, device):
     for inputs, outputs in case.data_sets:
         feed = {value.name: array for value, array in zip(case.model.graph.input, arrays(inputs), strict=True)}
         for got, expected in zip(session.run(None, feed), arrays(outputs), strict=True):
-            # The expected halves were rounded at every step, and Steppe's only once.
-            rtol, atol = {"float16": (1e-2, 1e-3), "bfloat16": (4e-2, 1e-2)}.get(expected.dtype.name, (1e-3, 1e-5))
-            assert_close([got], [expected], max(case.rtol, rtol), max(case.atol, atol), [case.name])
+            if re.match(r"test_cast(like)?_FLOAT(16)?_to_U?INT[24]", case.name):
+                # Out of range, the standard leaves the result open, and the case has whatever ml_dtypes gives.
+                x, limits = arrays(inputs)[0], ml_dtypes.iinfo(expected.dtype)
+                expected = np.clip(x, limits.min, limits.max).astype(expected.dtype)
+            assert_same_value(got, expected, case)
 
 
-@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("operator", [name for name in OPERATORS if "." not in name or name.startswith("ai.onnx")])
 def test_a_supported_case_passes(device, operator, cases):
     chosen = cases[operator]
     if is_emulated(device):

@@ -142,7 +142,7 @@ Operators activation_operators() {
       {"Softsign", 1, lower_formula<softsign>},
       {"SwiGLU", 28, lower_gated<swish>},
       {"Swish", 24, lower_formula<swish>},
-      {"ThresholdedRelu", 10, lower_formula<thresholded_relu>},
+      {"ThresholdedRelu", 1, lower_formula<thresholded_relu>},
   };
 }
 

@@ -1,7 +1,7 @@
 // Pointwise arithmetic, comparisons, logic and casts.
 #include <limits>
 
-#include "onnx/ops/common.h"
+#include "onnx/ops/narrow.h"
 
 namespace steppe::onnx {
 namespace {
@@ -126,15 +126,24 @@ Value lower_is_inf(Builder& b, OnnxNode& node) {
 
 Value lower_where(Builder& b, OnnxNode& node) { return b.select(node.input(0), node.input(1), node.input(2)); }
 
-/// The attributes that it ignores bear only on 8-bit floats.
 Value convert(Builder& b, OnnxNode& node, DType dtype) {
+  // These bear only on narrow types.
   node.ignore("saturate");
   node.ignore("round_mode");
-  return b.cast(node.input(0), dtype);
+  return b.cast(node.narrow_input(0).tensor, dtype);
 }
 
-Value lower_cast(Builder& b, OnnxNode& node) { return convert(b, node, node.dtype("to")); }
-Value lower_cast_like(Builder& b, OnnxNode& node) { return convert(b, node, node.input(1).dtype()); }
+OnnxValue lower_cast(Builder& b, OnnxNode& node) {
+  const NarrowType* narrow = narrow_type_of(node.integer("to"));
+  return narrow != nullptr ? cast_to_narrow(b, node, node.narrow_input(0).tensor, *narrow)
+                           : convert(b, node, node.dtype("to"));
+}
+
+OnnxValue lower_cast_like(Builder& b, OnnxNode& node) {
+  const OnnxValue& model = node.narrow_input(1);
+  return model.narrow != nullptr ? cast_to_narrow(b, node, node.narrow_input(0).tensor, *model.narrow)
+                                 : convert(b, node, model.tensor.dtype());
+}
 
 }  // namespace
 
@@ -154,7 +163,7 @@ Operators arithmetic_operators() {
       {"BitwiseNot", 18, lower_unary<MapOp::kNot>},
       {"BitwiseOr", 18, lower_binary<MapOp::kOr>},
       {"BitwiseXor", 18, lower_binary<MapOp::kXor>},
-      {"Cast", 6, lower_cast, "NaN becomes the integer 0."},
+      {"Cast", 6, lower_cast, "A float beyond an integer type's range saturates, and NaN becomes 0."},
       {"CastLike", 15, lower_cast_like},
       {"Ceil", 1, lower_rounding<MapOp::kCeil>},
       {"Cos", 7, lower_unary<MapOp::kCos>},

@@ -1,7 +1,7 @@
 // The parts of transformers that ONNX has operators for.
-#include <limits>
+#include "onnx/ops/attention.h"
 
-#include "onnx/ops/common.h"
+#include <limits>
 
 namespace steppe::onnx {
 namespace {
@@ -13,16 +13,13 @@ Value with_heads(Builder& b, OnnxNode& node, int index, std::string_view attribu
   const int rank = node.input(0, 3, 4).rank();
   const Value x = require_float(node.input(index, rank, rank));
   node.ignore(attribute);
-  if (rank == 4) return x;
-  const std::int64_t heads = node.integer(attribute);
-  if (heads < 1) invalid("{} is {}, but must be positive.", attribute, heads);
-  return b.move_axis(split_axis(b, x, 2, {heads, floor_div(x.dim(2), heads)}), 2, 1);
+  return rank == 4 ? x : split_heads(b, x, head_count(node, attribute));
 }
 
 /// `x` [batch, heads, sequence, head size] in the form of the node's first input.
 Value like_first_input(Builder& b, OnnxNode& node, Value x) {
   x = b.cast(x, node.input(0).dtype());
-  return node.input(0).rank() == 4 ? x : merge_axes(b, b.move_axis(x, 1, 2), 2, 4);
+  return node.input(0).rank() == 4 ? x : merge_heads(b, x);
 }
 
 /// What is added to scores of `shape`: the caller's mask, and minus infinity where a query may not see a key.
@@ -72,8 +69,8 @@ DType score_type(OnnxNode& node, Value query) {
   return is_double ? DType::kFloat64 : arithmetic_type(query.dtype());
 }
 
-Value scale_of(Builder& b, OnnxNode& node, Value query, DType dtype) {
-  return node.has("scale") ? b.scalar(dtype, node.real("scale")) : power(b, number(b, query.dim(3), dtype), -0.5);
+std::optional<double> scale_of(OnnxNode& node) {
+  return node.has("scale") ? std::optional(node.real("scale")) : std::nullopt;
 }
 
 Values lower_attention(Builder& b, OnnxNode& node) {
@@ -85,11 +82,8 @@ Values lower_attention(Builder& b, OnnxNode& node) {
   const Value key = with_past(1, 4);
   const Value value = with_past(2, 5);
   const DType dtype = score_type(node, query);
-  const auto shared = [&](Value x) { return for_each_query_head(b, query, b.cast(x, dtype)); };
-
-  const Value scaled = b.matmul(b.cast(query, dtype), b.move_axis(shared(key), 2, 3)) * scale_of(b, node, query, dtype);
-  const double cap = node.real("softcap", 0);
-  const Value capped = cap > 0 ? unary(b, MapOp::kTanh, scaled / cap) * cap : scaled;
+  const Value scaled = scaled_scores(b, query, key, dtype, scale_of(node));
+  const Value capped = soft_capped(b, scaled, node.real("softcap", 0));
   const Value bias = attention_bias(b, node, scaled.shape(), dtype);
   const Value weights = softmax(b, capped + bias, {3});
   // A query that sees no key gives zeros. They are put in last, so that the rest has the form of plain attention.
@@ -97,7 +91,7 @@ Values lower_attention(Builder& b, OnnxNode& node) {
                              ? b.equal(b.reduce(MapOp::kMax, bias, {3}), b.scalar(dtype, kMasked))
                              : b.scalar(DType::kBool, 0);
   const auto unless_blind = [&](Value x) { return b.select(is_blind, b.scalar(dtype, 0), x); };
-  const Value y = unless_blind(b.matmul(weights, shared(value)));
+  const Value y = unless_blind(weighted_values(b, weights, value));
 
   const Values stages{scaled, capped, capped + bias, unless_blind(weights)};
   const std::int64_t stage = node.integer("qk_matmul_output_mode", 0);
@@ -108,20 +102,19 @@ Values lower_attention(Builder& b, OnnxNode& node) {
 Value lower_flex_attention(Builder& b, OnnxNode& node) {
   const Value query = require_float(node.input(0, 4, 4));
   const DType dtype = score_type(node, query);
-  const auto shared = [&](int index) { return for_each_query_head(b, query, b.cast(node.input(index, 4, 4), dtype)); };
   const auto modified = [&](std::string_view name, Value x) {
     if (!node.has(name)) return x;
     const Values results = node.inline_subgraph(name, {b.cast(x, node.dtype("softmax_precision", dtype))});
     if (results.size() != 1) invalid("{} has {} outputs, but needs 1.", name, results.size());
     return fit(b, b.cast(results[0], dtype), x.shape());
   };
-  const Value scores = b.matmul(b.cast(query, dtype), b.move_axis(shared(1), 2, 3)) * scale_of(b, node, query, dtype);
+  const Value scores = scaled_scores(b, query, node.input(1, 4, 4), dtype, scale_of(node));
   const Value weights = modified("prob_mod", softmax(b, modified("score_mod", scores), {3}));
-  return b.cast(b.matmul(weights, shared(2)), query.dtype());
+  return b.cast(weighted_values(b, weights, node.input(2, 4, 4)), query.dtype());
 }
 
 Value lower_rotary_embedding(Builder& b, OnnxNode& node) {
-  const Value x = widened(b, with_heads(b, node, 0, "num_heads"));
+  const Value x = with_heads(b, node, 0, "num_heads");
   const std::int64_t named = node.integer("rotary_embedding_dim", 0);
   const Dim width = named == 0 ? x.dim(3) : named;
   const Dim half = floor_div(width, 2);
@@ -131,16 +124,11 @@ Value lower_rotary_embedding(Builder& b, OnnxNode& node) {
     const Value positions = node.optional_input(3);
     const Value rows =
         positions ? b.take(node.input(index, 2, 2), 0, node.input(3, 2, 2), /*checked=*/true) : node.input(index, 3, 3);
-    b.require_equal(rows.dim(2), half, "a cache has {} columns, but needs one for each of {} pairs.");
-    return fit(b, b.unsqueeze(b.cast(rows, x.dtype()), {1}), joined(extents(x, 0, 3), {half}));
+    const Dim pairs = b.require_equal(rows.dim(2), half, "a cache has {} columns, but needs one for each of {} pairs.");
+    return b.relabel(rows, {rows.dim(0), rows.dim(1), pairs});
   };
-  const bool interleaved = node.flag("interleaved");
-  const Value real = b.slice(x, 3, 0, half, interleaved ? 2 : 1);
-  const Value imaginary = b.slice(x, 3, interleaved ? 1 : half, half, interleaved ? 2 : 1);
-  Values parts{real * table(1) - imaginary * table(2), real * table(2) + imaginary * table(1)};
-  if (interleaved) parts = {merge_axes(b, b.concat({b.unsqueeze(parts[0], {4}), b.unsqueeze(parts[1], {4})}, 4), 3, 5)};
-  parts.push_back(b.slice(x, 3, width, x.dim(3) - width));
-  return like_first_input(b, node, b.relabel(b.concat(parts, 3), x.shape()));
+  const Value cosines = table(1);
+  return like_first_input(b, node, rotated(b, x, cosines, table(2), node.flag("interleaved")));
 }
 
 /// Each sequence's update is one run of places, so every place of the cache can tell where it comes from.
@@ -173,6 +161,53 @@ Value lower_tensor_scatter(Builder& b, OnnxNode& node) {
 }
 
 }  // namespace
+
+std::int64_t head_count(OnnxNode& node, std::string_view attribute) {
+  const std::int64_t heads = node.integer(attribute);
+  if (heads < 1 || heads > Builder::kMaxExtent) invalid("{} is {}, but must be positive.", attribute, heads);
+  return heads;
+}
+
+Value split_heads(Builder& b, Value x, const Dim& heads) {
+  return b.move_axis(split_axis(b, x, 2, {heads, floor_div(x.dim(2), heads)}), 2, 1);
+}
+
+Value merge_heads(Builder& b, Value x) { return merge_axes(b, b.move_axis(x, 1, 2), 2, 4); }
+
+Value scaled_scores(Builder& b, Value query, Value key, DType dtype, std::optional<double> scale) {
+  const Value keys = b.move_axis(for_each_query_head(b, query, b.cast(key, dtype)), 2, 3);
+  const DType wide = arithmetic_type(dtype);
+  const Value factor = scale ? b.scalar(wide, *scale) : power(b, number(b, query.dim(3), wide), -0.5);
+  // Unscaled scores can overflow a half.
+  if (is_half(dtype)) return b.matmul(b.cast(query, dtype) * b.cast(factor, dtype), keys);
+  return b.matmul(b.cast(query, dtype), keys) * factor;
+}
+
+Value soft_capped(Builder& b, Value scores, double cap) {
+  return cap > 0 ? unary(b, MapOp::kTanh, scores / cap) * cap : scores;
+}
+
+Value weighted_values(Builder& b, Value weights, Value value) {
+  return b.matmul(weights, for_each_query_head(b, weights, b.cast(value, weights.dtype())));
+}
+
+Value rotated(Builder& b, Value x, Value cosines, Value sines, bool interleaved) {
+  x = widened(b, x);
+  const Dim half = b.require_equal(cosines.dim(2), sines.dim(2), "there are {} cosines for a position, but {} sines.");
+  const Dim width = half * 2;
+  b.require(less_equal(width, x.dim(3)), "{} pairs cannot be rotated in a head of {}.", {half, x.dim(3)});
+  // An axis over the two members of each pair makes the rotation one map, and so one kernel.
+  const int member = interleaved ? 4 : 3;
+  const auto for_each_element = [&](Value table) {
+    const Value rows = fit(b, b.unsqueeze(b.cast(table, x.dtype()), {1}), joined(extents(x, 0, 3), {half}));
+    return b.unsqueeze(rows, {member});
+  };
+  const Value pairs = split_axis(b, b.slice(x, 3, 0, width), 3, interleaved ? Shape{half, 2} : Shape{2, half});
+  const Value partners = reversed(b, pairs, member) * for_each_element(sines);
+  const Value is_first = b.equal(b.iota(2, member, 5), b.scalar(0));
+  const Value turned = pairs * for_each_element(cosines) + b.select(is_first, -partners, partners);
+  return b.relabel(b.concat({merge_axes(b, turned, 3, 5), b.slice(x, 3, width, x.dim(3) - width)}, 3), x.shape());
+}
 
 Operators attention_operators() {
   return {

@@ -139,6 +139,12 @@ Value gather_checking(Builder& b, Value x, const Values& indices, int axis) {
   return b.gather(x, indices, std::move(checked));
 }
 
+Value checked_counts(Builder& b, Value x, const Dim& most) {
+  x = b.cast(x, DType::kInt64);
+  const Value places = b.select(b.less(x, b.scalar(0)), b.scalar(most + 1), x);
+  return b.stored(b.take(b.iota(most + 1), 0, places, /*checked=*/true));
+}
+
 Value floor_remainder(Builder& b, Value x, Value divisor) {
   const Value rest = b.map(MapOp::kRem, {x, divisor});
   const Value zero = like(b, x, 0);

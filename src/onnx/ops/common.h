@@ -76,6 +76,8 @@ inline Value gather_inside(Builder& b, Value x, const Values& indices) {
 }
 /// The same, but the index on `axis` comes from the user.
 Value gather_checking(Builder& b, Value x, const Values& indices, int axis);
+/// The integers `x` as int64. The run fails unless each is from 0 to `most`.
+Value checked_counts(Builder& b, Value x, const Dim& most);
 
 // Formulas.
 

@@ -1,21 +1,23 @@
 // Tensors made from attributes, shapes and coordinates.
 #include "onnx/ops/bits.h"
+#include "onnx/ops/narrow.h"
+#include "onnx/tensor_proto.h"
 
 namespace steppe::onnx {
 namespace {
 
-Value lower_constant(Builder& b, OnnxNode& node) {
+OnnxValue lower_constant(Builder& b, OnnxNode& node) {
   if (node.has("value_int")) return b.scalar(node.integer("value_int"));
   if (node.has("value_float")) return b.scalar(DType::kFloat32, node.real("value_float"));
   if (node.has("value_ints")) return vector_constant(b, DType::kInt64, node.integers("value_ints"));
   if (node.has("value_floats")) return vector_constant(b, DType::kFloat32, node.reals("value_floats"));
   if (node.has("value_string") || node.has("value_strings")) unsupported("the element type string is not supported.");
-  return b.constant(node.tensor(node.has("sparse_value") ? "sparse_value" : "value"));
+  return constant_from(b, node.tensor(node.has("sparse_value") ? "sparse_value" : "value"));
 }
 
-Value lower_constant_of_shape(Builder& b, OnnxNode& node) {
-  const Value fill = node.has("value") ? b.constant(node.tensor("value")) : b.scalar(DType::kFloat32, 0);
-  return b.expand(as_scalar(b, fill, "the value"), host_shape(b, node.input(0), "the extents"));
+OnnxValue lower_constant_of_shape(Builder& b, OnnxNode& node) {
+  const OnnxValue fill = node.has("value") ? constant_from(b, node.tensor("value")) : b.scalar(DType::kFloat32, 0);
+  return {b.expand(as_scalar(b, fill.tensor, "the value"), host_shape(b, node.input(0), "the extents")), fill.narrow};
 }
 
 Value lower_eye_like(Builder& b, OnnxNode& node) {
@@ -51,20 +53,12 @@ Value lower_one_hot(Builder& b, OnnxNode& node) {
   return b.select(is_on, b.slice(values, 0, 1, 1), b.slice(values, 0, 0, 1));
 }
 
-// Optionals are refused as inputs, so these two see only tensors, and inputs that are left out.
-Value lower_has_element(Builder& b, OnnxNode& node) { return b.scalar(DType::kBool, node.optional_input(0) ? 1 : 0); }
-Value lower_get_element(Builder& /*b*/, OnnxNode& node) { return node.input(0); }
-
 }  // namespace
 
 Operators generator_operators() {
   return {
-      {"Constant", 1, lower_constant},
-      {"ConstantOfShape", 9, lower_constant_of_shape},
-      {"EyeLike", 9, lower_eye_like},
-      {"OneHot", 9, lower_one_hot},
-      {"OptionalGetElement", 18, lower_get_element, "On tensors only."},
-      {"OptionalHasElement", 18, lower_has_element, "On tensors only."},
+      {"Constant", 1, lower_constant}, {"ConstantOfShape", 9, lower_constant_of_shape},
+      {"EyeLike", 9, lower_eye_like},  {"OneHot", 9, lower_one_hot},
       {"Range", 11, lower_range},
   };
 }

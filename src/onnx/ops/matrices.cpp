@@ -50,17 +50,23 @@ Value lower_grouped_matmul(Builder& b, OnnxNode& node) {
   return b.cast(y, x.dtype());
 }
 
+/// The node's stack of square matrices, whose size the plan is specialised to.
+Value small_square_matrices(Builder& b, OnnxNode& node) {
+  constexpr std::int64_t kLargest = 64;
+  const Value a = widened(b, require_float(node.input(0, 2)));
+  const std::int64_t size =
+      b.pin(b.require_equal(a.dim(-2), a.dim(-1), "a matrix of {} by {} is not square."), "the size of the matrices");
+  if (size > kLargest) unsupported("the matrices have {} rows, but at most {} are supported.", size, kLargest);
+  return b.relabel(a, joined(extents(a, 0, a.rank() - 2), {size, size}));
+}
+
 /// Gaussian elimination with row exchanges, a step for each row.
 Value lower_det(Builder& b, OnnxNode& node) {
-  constexpr std::int64_t kLargest = 64;
-  Value a = widened(b, require_float(node.input(0, 2)));
+  Value a = small_square_matrices(b, node);
   const int rows = a.rank() - 2;
   const int columns = rows + 1;
-  const std::int64_t size = b.pin(b.require_equal(a.dim(rows), a.dim(columns), "a matrix of {} by {} is not square."),
-                                  "the size of the matrices");
-  if (size > kLargest) unsupported("the matrices have {} rows, but at most {} are supported.", size, kLargest);
+  const std::int64_t size = a.dim(rows).offset();
   const Shape batch = extents(a, 0, rows);
-  a = b.relabel(a, joined(batch, {size, size}));
   Value result = b.expand(like(b, a, 1), joined(batch, {1, 1}));
   for (std::int64_t left = size - 1; left >= 0; --left) {
     const auto head = [&](Value x) { return b.slice(x, columns, 0, 1); };
@@ -82,6 +88,32 @@ Value lower_det(Builder& b, OnnxNode& node) {
   return b.cast(b.reshape(result, batch), node.input(0).dtype());
 }
 
+/// Gauss-Jordan elimination with row exchanges, on the matrix with the identity beside it.
+Value lower_inverse(Builder& b, OnnxNode& node) {
+  Value a = small_square_matrices(b, node);
+  const int rows = a.rank() - 2;
+  const int columns = rows + 1;
+  const std::int64_t size = a.dim(rows).offset();
+  const Value row = b.iota(size, rows, a.rank());
+  a = b.concat({a, b.expand(b.cast(b.equal(row, b.iota(size, columns, a.rank())), a.dtype()), a.shape())}, columns);
+  for (std::int64_t step = 0; step < size; ++step) {
+    const auto head = [&](Value x) { return b.slice(x, columns, 0, 1); };
+    const auto tail = [&](Value x) { return b.slice(x, columns, 1, x.dim(columns) - 1); };
+    const auto take_rows = [&](Value which) {
+      Values at = coordinates(b, a.shape());
+      at[rows] = which;
+      return gather_inside(b, a, at);
+    };
+    const Value candidates = unary(b, MapOp::kAbs, b.slice(head(a), rows, step, size - step));
+    const Value best = place_of_extreme(b, MapOp::kMax, candidates, rows, /*last=*/false) + b.scalar(step);
+    const Value pivot_row = take_rows(best);
+    const Value unit_row = tail(pivot_row) / head(pivot_row);
+    const Value others = take_rows(b.select(b.equal(row, best), b.scalar(step), row));
+    a = b.stored(b.select(b.equal(row, b.scalar(step)), unit_row, tail(others) - head(others) * unit_row));
+  }
+  return b.cast(a, node.input(0).dtype());
+}
+
 }  // namespace
 
 Operators matrix_operators() {
@@ -90,6 +122,7 @@ Operators matrix_operators() {
       {"Gemm", 1, lower_gemm},
       {"GroupedMatMul", 29, lower_grouped_matmul, "Multiplies by every group, unless the rows are fixed and few."},
       {"MatMul", 1, lower_matmul},
+      {"com.microsoft.Inverse", 1, lower_inverse, "Up to 64 rows; their number is a guard."},
   };
 }
 

@@ -1,6 +1,9 @@
 // Quantised tensors. Products are exact, in int32.
+#include "onnx/ops/quantization.h"
+
 #include <algorithm>
 
+#include "onnx/ops/narrow.h"
 #include "onnx/ops/window.h"
 
 namespace steppe::onnx {
@@ -14,38 +17,38 @@ Value spread(Builder& b, OnnxNode& node, Value parameter, Value x) {
   if (parameter.size() == 1 || (x.rank() < 2 && !node.has("axis"))) return as_scalar(b, parameter, "a scale");
   const int axis = node.axis("axis", x.rank(), 1);
   if (block == 0) return fit(b, along(b, parameter, axis, x.rank(), parameter.size(), "a scale"), x.shape());
-  Shape blocks = x.shape();
-  blocks[axis] = ceil_div(x.dim(axis), block);
-  const Value place = b.iota(x.dim(axis)) / b.scalar(block);
-  return b.take(b.expand(parameter, blocks), axis, place, /*checked=*/false);
+  return per_block(b, parameter, x, axis, block);
 }
 
-/// round(`scaled`) + `zero_point`, saturated to the type of `zero_point`.
-Value quantized(Builder& b, Value scaled, Value zero_point) {
-  const Value shifted =
-      unary(b, MapOp::kRound, scaled) + b.cast(require_integer(zero_point, "the result"), scaled.dtype());
-  return saturated(b, shifted, zero_point.dtype());
-}
-
-Value lower_quantize_linear(Builder& b, OnnxNode& node) {
+OnnxValue lower_quantize_linear(Builder& b, OnnxNode& node) {
   node.ignore("saturate");  // For 8-bit floats.
   const Value x = node.input(0);
-  const Value scale = spread(b, node, node.input(1), x);
+  const Value scale = spread(b, node, node.narrow_input(1).tensor, x);
   const DType precision = node.dtype("precision", arithmetic_type(scale.dtype()));
-  const Value zero_point = node.optional_input(2);
-  const Value no_zero_point = b.scalar(node.dtype("output_dtype", DType::kUint8), 0);
   const Value scaled = as_real(b, b.cast(x, precision) / b.cast(scale, precision));
-  return quantized(b, scaled, zero_point ? spread(b, node, zero_point, x) : no_zero_point);
+  const NarrowType* narrow = narrow_type_of(node.integer("output_dtype", 0));
+  Value zero_point = b.scalar(narrow != nullptr ? narrow->carrier() : node.dtype("output_dtype", DType::kUint8), 0);
+  if (node.any_input(2)) {
+    narrow = node.narrow_input(2).narrow;
+    zero_point = spread(b, node, node.narrow_input(2).tensor, x);
+  }
+  if (narrow == nullptr) return quantized(b, scaled, zero_point);
+  if (!narrow->is_integer()) return cast_to_narrow(b, node, scaled + b.cast(zero_point, scaled.dtype()), *narrow);
+  const Value steps = quantized(b, scaled, zero_point);
+  return {clamp(b, steps, like(b, steps, narrow->lowest()), like(b, steps, narrow->highest())), narrow};
 }
 
 Value lower_dequantize_linear(Builder& b, OnnxNode& node) {
-  const Value x = require_integer(node.input(0), "the input");
-  const Value scale = spread(b, node, require_float(node.input(1)), x);
-  Value steps = b.cast(x, DType::kInt32);
-  if (const Value zero_point = node.optional_input(2))
-    steps = steps - b.cast(spread(b, node, zero_point, x), DType::kInt32);
-  const Value factor = widened(b, scale);
-  return b.cast(b.cast(steps, factor.dtype()) * factor, node.dtype("output_dtype", scale.dtype()));
+  const OnnxValue& x = node.narrow_input(0);
+  if (x.narrow == nullptr) require_integer(x.tensor, "the input");
+  const Value scale = spread(b, node, require_float(node.narrow_input(1).tensor), x.tensor);
+  Value zero_point;
+  if (node.any_input(2)) {
+    const OnnxValue& given = node.narrow_input(2);
+    if (given.narrow != x.narrow) invalid("the zero point is {}, but must have the input's type.", describe(given));
+    zero_point = spread(b, node, given.tensor, x.tensor);
+  }
+  return b.cast(dequantized(b, x.tensor, scale, zero_point), node.dtype("output_dtype", scale.dtype()));
 }
 
 Values lower_dynamic_quantize_linear(Builder& b, OnnxNode& node) {
@@ -107,6 +110,31 @@ Value lower_qlinear_conv(Builder& b, OnnxNode& node) {
 
 }  // namespace
 
+Value quantized(Builder& b, Value scaled, Value zero_point) {
+  const Value shifted =
+      unary(b, MapOp::kRound, scaled) + b.cast(require_integer(zero_point, "the result"), scaled.dtype());
+  return saturated(b, shifted, zero_point.dtype());
+}
+
+Value dequantized(Builder& b, Value x, Value scale, Value zero_point) {
+  const Value factor = widened(b, require_float(scale));
+  const DType exact = is_float(x.dtype()) ? factor.dtype() : DType::kInt32;
+  const Value steps = zero_point ? b.cast(x, exact) - b.cast(zero_point, exact) : b.cast(x, exact);
+  return b.cast(steps, factor.dtype()) * factor;
+}
+
+Value per_block(Builder& b, Value parameter, Value x, int axis, std::int64_t block) {
+  if (block < 1 || block > Builder::kMaxExtent) invalid("block_size is {}, but must be a positive extent.", block);
+  Shape blocks = x.shape();
+  blocks[axis] = ceil_div(x.dim(axis), block);
+  if (parameter.rank() != x.rank() || provably_different(parameter.dim(axis), blocks[axis])) {
+    invalid("a scale or zero point has the shape {}, but blocks of {} along axis {} need {}.",
+            to_string(parameter.shape()), block, axis, to_string(blocks));
+  }
+  const Value place = b.iota(x.dim(axis)) / b.scalar(block);
+  return b.take(b.expand(parameter, blocks), axis, place, /*checked=*/false);
+}
+
 Operators quantization_operators() {
   constexpr std::string_view kExact = "Exact, but slower than the float operator.";
   return {
@@ -117,6 +145,8 @@ Operators quantization_operators() {
       {"QLinearConv", 10, lower_qlinear_conv, kExact},
       {"QLinearMatMul", 10, lower_qlinear_matmul, kExact},
       {"QuantizeLinear", 10, lower_quantize_linear},
+      {"com.microsoft.DequantizeLinear", 1, lower_dequantize_linear},
+      {"com.microsoft.QuantizeLinear", 1, lower_quantize_linear},
   };
 }
 

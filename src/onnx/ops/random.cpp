@@ -105,12 +105,53 @@ Value lower_multinomial(Builder& b, OnnxNode& node) {
   return b.cast(b.squeeze(place_of_extreme(b, MapOp::kMax, scores, 2, /*last=*/false), {2}), dtype);
 }
 
+Values lower_dropout(Builder& b, OnnxNode& node) {
+  const Value x = node.input(0);
+  for (const std::string_view name : {"ratio", "seed", "is_test"}) node.ignore(name);
+  const Value ratio = node.optional_input(1);
+  if (const Value training = node.optional_input(2)) {
+    const Value rate = ratio ? as_scalar(b, ratio, "the ratio") : b.scalar(DType::kFloat32, 0.5);
+    const Value drops = b.map(MapOp::kAnd, {as_scalar(b, training, "training_mode"), b.less(like(b, rate, 0), rate)});
+    if (b.pin_elements(drops, "the training mode").front() != 0) {
+      const Value draws = unit_draws(b, stream_of(b, node), x.shape(), x.dtype());
+      const Value chance = b.cast(rate, draws.dtype());
+      const Value is_kept = b.less_equal(chance, draws);
+      return {b.select(is_kept, b.cast(widened(b, x) * (1 / (1 - chance)), x.dtype()), like(b, x, 0)), is_kept};
+    }
+  }
+  return {x, b.expand(b.scalar(node.opset() < 10 ? x.dtype() : DType::kBool, 1), x.shape())};
+}
+
+/// Whether the graph's own constant `name` is false, as exporters make the training mode of a Dropout.
+bool is_constant_false(const GraphProto& graph, const std::string& name) {
+  const auto is_false = [](const TensorProto& proto) {
+    const auto& flag = proto.tensor;
+    return flag && flag->dtype() == DType::kBool && flag->size() == 1 && !*flag->data_as<bool>();
+  };
+  if (std::ranges::any_of(graph.inputs, [&](const ValueInfoProto& input) { return input.info.name == name; }))
+    return false;
+  for (const NodeProto& node : graph.nodes) {
+    if (node.op_type != "Constant" || !node.domain.empty() || node.outputs != Strings{name} ||
+        node.attributes.size() != 1)
+      continue;
+    const auto* value = std::get_if<TensorProto>(&node.attributes[0].value);
+    return value != nullptr && node.attributes[0].reference.empty() && is_false(*value);
+  }
+  const auto is_named = [&](const TensorProto& proto) { return proto.name == name; };
+  return std::ranges::any_of(graph.initializers, is_named) &&
+         std::ranges::all_of(graph.initializers,
+                             [&](const TensorProto& proto) { return !is_named(proto) || is_false(proto); });
+}
+
 bool draws(const GraphProto& graph, const Operators& random) {
   const auto holds_one = [&](const AttributeProto& attribute) {
     const auto* subgraph = std::get_if<Subgraph>(&attribute.value);
     return subgraph != nullptr && draws(**subgraph, random);
   };
   return std::ranges::any_of(graph.nodes, [&](const NodeProto& node) {
+    if (node.op_type == "Dropout") {
+      return node.inputs.size() > 2 && !node.inputs[2].empty() && !is_constant_false(graph, node.inputs[2]);
+    }
     return std::ranges::count(random, node.op_type, &Operator::name) != 0 ||
            std::ranges::any_of(node.attributes, holds_one);
   });
@@ -127,6 +168,7 @@ bool needs_random_key(const Model& model) {
 Operators random_operators() {
   return {
       {"Bernoulli", 15, lower_bernoulli},
+      {"Dropout", 1, lower_dropout, "Whether it drops anything is a guard."},
       {"Multinomial", 7, lower_multinomial},
       {"RandomNormal", 1, lower_of_shape<normal>},
       {"RandomNormalLike", 1, lower_like<normal>},

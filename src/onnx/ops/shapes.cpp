@@ -7,7 +7,7 @@ namespace steppe::onnx {
 namespace {
 
 Value lower_shape(Builder& b, OnnxNode& node) {
-  const Value x = node.input(0);
+  const Value x = node.narrow_input(0).tensor;
   const auto bound = [&](std::string_view name, int fallback) {
     const std::int64_t value = node.integer(name, fallback);
     return static_cast<int>(std::clamp<std::int64_t>(value < 0 ? value + x.rank() : value, 0, x.rank()));
@@ -16,7 +16,7 @@ Value lower_shape(Builder& b, OnnxNode& node) {
   return b.list(extents(x, start, std::max(start, bound("end", x.rank()))));
 }
 
-Value lower_size(Builder& b, OnnxNode& node) { return b.scalar(node.input(0).size()); }
+Value lower_size(Builder& b, OnnxNode& node) { return b.scalar(node.narrow_input(0).tensor.size()); }
 
 /// Whether an entry of a target shape may be 0 or -1 with their special meanings. One computed from other extents is
 /// taken at its word, which keeps shapes simple and differs only where the result would be empty.
