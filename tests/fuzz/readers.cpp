@@ -28,12 +28,14 @@ void touch(const Tensor& tensor) {
 void walk(const onnx::GraphProto& graph) {
   for (const onnx::TensorProto& initializer : graph.initializers) {
     if (initializer.tensor) touch(*initializer.tensor);
+    if (initializer.packed) touch(initializer.packed->bytes);
   }
   for (const onnx::NodeProto* node : onnx::nodes_in_order(graph)) {
     for (const onnx::AttributeProto& attribute : node->attributes) {
       if (const auto* subgraph = std::get_if<onnx::Subgraph>(&attribute.value)) walk(**subgraph);
       const auto* proto = std::get_if<onnx::TensorProto>(&attribute.value);
       if (proto != nullptr && proto->tensor) touch(*proto->tensor);
+      if (proto != nullptr && proto->packed) touch(proto->packed->bytes);
     }
   }
 }

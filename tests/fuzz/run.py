@@ -24,9 +24,18 @@ ROOT = Path(__file__).resolve().parents[2]
 FOLDER = ROOT / "build" / "fuzz"
 SOURCES = {
     "tests/fuzz": ["readers"],
-    "src/base": ["dtype", "fail", "system", "tensor", "text"],
+    "src/base": ["dtype", "fail", "interrupt", "signals", "system", "tensor", "text"],
     "src/files": ["npy", "npz"],
-    "src/onnx": ["foreign_formats", "node_order", "reader", "storage", "tensor_file", "tensor_proto"],
+    "src/onnx": [
+        "data_location",
+        "foreign_formats",
+        "narrow_type",
+        "node_order",
+        "reader",
+        "storage",
+        "tensor_file",
+        "tensor_proto",
+    ],
     "src/profile": [f"{file.parent.name}/{file.stem}" for file in (ROOT / "src" / "profile").glob("*/*.cpp")],
 }
 FLAGS = ["-std=c++20", "-O1", "-gline-tables-only", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
@@ -40,7 +49,7 @@ ARRAYS = [
 ]
 MODEL = """
     <ir_version: 10, opset_import: ["" : 21, "own" : 1], metadata_props: ["key" : "value"]>
-    g (float[N,3] x, bool c, seq(float[2]) s) => (float[N,3] y) <int64[2] k = {1, 2}> {
+    g (float[N,3] x, bool c, seq(float[2]) s, optional(seq(int4[2])) o) => (float[N,3] y) <int64[2] k = {1, 2}> {
         a = own.Scale <by = 2.0, list = [1.0, 2.0], axes = [0, 1], mode = "a", names = ["b", "c"]> (x)
         y = If (c) <then_branch = t () => (float[N,3] p) { p = Relu (a) },
                     else_branch = e () => (float[1] q) { q = Constant <value = float[1] {1}> () }> }
@@ -97,6 +106,11 @@ def seeds() -> Iterator[bytes]:
 
     model = onnx.parser.parse_model(MODEL)
     yield b"m" + model.SerializeToString()
+    for kind in (TensorProto.INT4, TensorProto.UINT2, TensorProto.FLOAT4E2M1, TensorProto.FLOAT8E4M3FN):
+        ones = np.ones((3, 3), helper.tensor_dtype_to_np_dtype(kind))
+        for tensor in (numpy_helper.from_array(ones, "w"), helper.make_tensor("w", kind, ones.shape, ones.ravel())):
+            declared = [helper.make_tensor_value_info("n", kind, [3])]
+            yield b"m" + helper.make_model(helper.make_graph([], "g", declared, [], [tensor])).SerializeToString()
     for places in ([0, 5], [[0, 0], [1, 2]]):
         values, indices = (
             numpy_helper.from_array(np.ones(2, np.float32), "v"),
