@@ -17,7 +17,6 @@ from bench.heavy import export, models
 from bench.workloads import recipes
 
 MOST_KEPT_ELEMENTS = 64
-SIDE = 32
 
 
 def on_small_inputs(name: str) -> models.Made:
@@ -26,7 +25,8 @@ def on_small_inputs(name: str) -> models.Made:
         return models.qwen(8, 8, toy=False)
     model, feed, axes = models.MODELS[name](False)
     key, picture = next(iter(feed.items()))
-    feed[key] = picture[(slice(None), slice(None), *[slice(SIDE)] * (picture.ndim - 2))].contiguous()
+    side = 8 if picture.ndim == 4 else 32  # The least that survives the models' strides.
+    feed[key] = picture[(slice(None), slice(None), *[slice(side)] * (picture.ndim - 2))].contiguous()
     axes[key] |= {axis: f"side{axis}" for axis in range(2, picture.ndim)}
     return model, feed, axes
 
