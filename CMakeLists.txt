@@ -42,7 +42,7 @@ file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(steppe_engine OBJECT ${engine_sources} ${embedded})
 compile_in_batches(steppe_engine)
 add_dependencies(steppe_engine steppe_generated)
-target_include_directories(steppe_engine PUBLIC include src src/cuda/kernels PRIVATE ${CMAKE_BINARY_DIR}/generated)
+target_include_directories(steppe_engine PUBLIC include src src/cuda/kernels src/cuda/kernels/attention PRIVATE ${CMAKE_BINARY_DIR}/generated)
 target_include_directories(steppe_engine SYSTEM PUBLIC ${CUDA_HEADERS})
 target_compile_definitions(steppe_engine PRIVATE STEPPE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(steppe_engine PUBLIC fmt::fmt Threads::Threads OpenMP::OpenMP_CXX ZLIB::ZLIB ${DNNL_LIBRARY}

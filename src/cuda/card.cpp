@@ -20,8 +20,8 @@ DType Card::operand_dtype(DType dtype, Precision precision) const {
   return multiplies(dtype) ? operand(dtype, precision).dtype : dtype;
 }
 
-bool Card::fuses_attention(DType dtype, Precision precision, const Dim& head_size) const {
-  return attention_family(*this).accepts(operand(dtype, precision), head_size);
+bool Card::fuses_attention(DType dtype, Precision precision, const Dim& head_size, const Dim& value_size) const {
+  return attention_family(*this).accepts(*this, operand(dtype, precision), head_size, value_size);
 }
 
 Value Card::lower_conv(const MatrixWork& work, const prim::Conv& conv) const {

@@ -23,7 +23,7 @@ class Card final : public Accelerator {
   std::string name() const override;
   bool multiplies(DType dtype) const override { return operand(dtype, Precision::kFp32).dtype == dtype; }
   DType operand_dtype(DType dtype, Precision precision) const override;
-  bool fuses_attention(DType dtype, Precision precision, const Dim& head_size) const override;
+  bool fuses_attention(DType dtype, Precision precision, const Dim& head_size, const Dim& value_size) const override;
   Value lower_conv(const MatrixWork& work, const prim::Conv& conv) const override;
   Value lower_matmul(const MatrixWork& work, const prim::MatMul& product, bool may_store_x) const override;
   OperandLayout layout_of(const Node& head, int input) const override;

@@ -40,7 +40,7 @@ class Accelerator {
   /// The type in which they read the operands of a product of `dtype`.
   virtual DType operand_dtype(DType dtype, Precision precision) const = 0;
   /// Whether it has a kernel for a `prim::Attention` with heads of this size.
-  virtual bool fuses_attention(DType dtype, Precision precision, const Dim& head_size) const = 0;
+  virtual bool fuses_attention(DType dtype, Precision precision, const Dim& head_size, const Dim& value_size) const = 0;
 
   /// The convolution with its weight packed, or nothing if no family takes it as a convolution.
   virtual Value lower_conv(const MatrixWork& work, const prim::Conv& conv) const = 0;

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "base/fail.h"
@@ -45,6 +46,9 @@ class Fingerprint {
   void operator()(const prim::Conv& conv) { take(conv.window, conv.groups); }
   void operator()(const prim::PackedConv& conv) { take(conv.window, conv.groups); }
   void operator()(const OneOf<prim::MatMul, prim::PackedMatMul> auto& product) { take(product.is_convolution); }
+  void operator()(const prim::Attention& attention) {
+    take(std::bit_cast<int>(attention.scale), attention.zeroes_nans, attention.masks_by_query, attention.only_masks);
+  }
   void operator()(const prim::Check& check) {
     take(check.condition);
     for (const Expr& argument : check.arguments) note(argument);

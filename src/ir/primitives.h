@@ -204,11 +204,24 @@ struct PackedMatMul {
 };
 
 /// (q [batch..., m, d], k [batch..., n, d], v [batch..., n, e], scores [batch..., m, n]) -> softmax(scores) v.
-/// `scores` is a pointwise function of the node's own `Scores`, which stands for q kᵀ. An optional fifth input, a
-/// scalar zero, replaces the weights that are NaN.
+/// `scores` is a pointwise function of the node's own `Scores`, which stands for `scale` times q kᵀ.
+///
+/// An optional int32 input [batch..., m / kBlockSize, n / kBlockSize], rounded up, describes each block of scores.
+/// Unless `kIsVisible` is set there, its weights are zero. Unless `kIsMasked` is, the function changes nothing.
 struct Attention {
   static constexpr Traits kTraits{"attention", Category::kAnchor};
-  enum Operand : std::uint8_t { kQueries, kKeys, kValues, kScores, kNanWeight };
+  enum Operand : std::uint8_t { kQueries, kKeys, kValues, kScores, kBlocks };
+  static constexpr int kBlockSize = 64;
+  static constexpr int kIsVisible = 1;
+  static constexpr int kIsMasked = 2;
+
+  float scale = 1;  ///< Positive.
+  /// A row whose softmax is NaN has weights of zero.
+  bool zeroes_nans = false;
+  /// The blocks differ from query to query, as a causal mask's do.
+  bool masks_by_query = false;
+  /// The function only masks, so that few blocks are likely to need it.
+  bool only_masks = false;
 };
 
 /// (q, k). Never computed by itself: see Attention.

@@ -1,7 +1,8 @@
 #include <algorithm>
+#include <cmath>
 #include <optional>
 
-#include "passes/rewriter.h"
+#include "passes/attention_masks.h"
 
 namespace steppe {
 namespace {
@@ -31,62 +32,112 @@ bool zeroes_nans(Value value) {
          x.shape() == value.shape();
 }
 
+/// How many heads share each of these keys or values, which exporters spell as an Expand and a Reshape.
+std::int64_t group_size(Value x) {
+  for (bool is_merged = false; x->is<prim::View, prim::Reshape>(); x = x->inputs[0]) {
+    const auto* view = x->as<prim::View>();
+    is_merged = is_merged || view == nullptr;
+    for (int axis = 0; is_merged && view != nullptr && axis < x.rank(); ++axis) {
+      if (view->axes[axis].source < 0 && x.dim(axis) != 1) return x.dim(axis).constant().value_or(1);
+    }
+  }
+  return 1;
+}
+
+/// Folds into `scale` a step that casts `scores`, or multiplies them by a positive constant.
+bool fold_into_scale(const ScoreStep& step, float& scale) {
+  const Value map = step.map;
+  if (map->is_map(MapOp::kCast)) return is_float(map.dtype());
+  const bool divides = map->is_map(MapOp::kDiv) && step.place == 0;
+  const auto factor =
+      divides || map->is_map(MapOp::kMul) ? uniform_constant(map->inputs[1 - step.place]) : std::nullopt;
+  if (!factor) return false;
+  const auto scaled = static_cast<float>(divides ? scale / as_double(*factor) : scale * as_double(*factor));
+  if (!std::isnormal(scaled) || scaled < 0) return false;
+  scale = scaled;
+  return true;
+}
+
 class Matcher {
  public:
   explicit Matcher(Rewriter& rewriter) : r_(rewriter), b_(rewriter.builder()) {}
 
   Value operator()(Value value) {
-    if (!is_stack_product(value) || !has_kernel(value, value.dim(-1))) return {};
+    if (!is_stack_product(value) || !is_float(value.dtype())) return {};
     taken_.clear();
-    nan_weight_ = {};
+    attention_ = {};
     const Value scores = softmax_input(value->inputs[0]);
     Values path;
-    if (!scores || !find_product(scores, path) || path.back().dtype() != value.dtype()) return {};
-    if (!may_fuse(taken_, value) || !may_fuse(path, value)) return {};
-    r_.absorb(taken_);
-    r_.absorb(path);
+    if (!scores || !find_product(scores, path)) return {};
+    const Value product = path.back();
+    Values nodes = path;
+    nodes.insert(nodes.end(), taken_.begin(), taken_.end());
+    nodes.push_back(value);
+    const std::optional<DType> dtype = operand_dtype(product, value, nodes);
+    if (!dtype) return {};
+    r_.absorb(nodes);
 
-    const Shape batch(value.shape().begin(), value.shape().end() - 2);
-    const auto stacked = [&](Value matrices) {
-      Shape shape = batch;
-      shape.insert(shape.end(), matrices.shape().end() - 2, matrices.shape().end());
-      return b_.reshape(matrices, shape);
-    };
-    Values scales;
-    const Value q = stacked(without_scale(path.back()->inputs[0], scales));
-    const Value transposed_k = without_scale(path.back()->inputs[1], scales);
-    const Value k = stacked(b_.move_axis(transposed_k, transposed_k.rank() - 1, transposed_k.rank() - 2));
-    const Shape& shape = value->inputs[0].shape();
-    Value result = b_.add(prim::Scores{}, {q, k}, value.dtype(), shape);
-    const auto add_map = [&](Value old, Value fresh, Value before) {
-      Values operands;
-      for (const Value input : old->inputs) {
-        operands.push_back(input == before ? fresh : aligned(r_[input], old, shape));
-      }
-      return b_.add(old->primitive, std::move(operands), old.dtype(), shape);
-    };
-    for (const Value scale : scales) result = add_map(scale, result, scale->inputs[scaled_side(scale)]);
+    std::vector<ScoreStep> steps;
+    Value q = bare(product->inputs[0], *dtype, &steps);
+    const Value transposed_k = bare(product->inputs[1], *dtype, &steps);
+    Value k = b_.move_axis(transposed_k, transposed_k.rank() - 1, transposed_k.rank() - 2);
+    Value v = bare(value->inputs[1], *dtype, nullptr);
     for (auto step = path.rbegin() + 1; step != path.rend(); ++step) {
-      if ((*step)->is<prim::Map>()) result = add_map(*step, result, *(step - 1));
+      const Values& inputs = (*step)->inputs;
+      if ((*step)->is<prim::Map>())
+        steps.push_back({*step, static_cast<int>(std::ranges::find(inputs, *(step - 1)) - inputs.begin())});
     }
-    Values inputs{q, k, stacked(r_[value->inputs[1]]), result};
-    if (nan_weight_) inputs.push_back(r_[nan_weight_]);
-    return b_.add(prim::Attention{}, std::move(inputs), value.dtype(), value.shape());
+    while (!steps.empty() && fold_into_scale(steps.front(), attention_.scale)) steps.erase(steps.begin());
+
+    // With an axis of its own for each group of heads, the keys' broadcast is a stride of 0 rather than a copy.
+    Shape batch(value.shape().begin(), value.shape().end() - 2);
+    if (const std::int64_t group = group_size(k);
+        group > 1 && !batch.empty() && batch.back().known_factor() % group == 0) {
+      batch.back() = floor_div(batch.back(), group);
+      batch.emplace_back(group);
+    }
+    const auto stacked = [&](const Shape& matrices) {
+      Shape shape = batch;
+      shape.insert(shape.end(), matrices.end() - 2, matrices.end());
+      return shape;
+    };
+    for (Value* operand : {&q, &k, &v}) *operand = b_.reshape(*operand, stacked(operand->shape()));
+    const Shape shape = stacked(scores.shape());
+    Value result =
+        b_.add(prim::Scores{}, {q, k}, steps.empty() ? scores.dtype() : steps.front().scores().dtype(), shape);
+    for (const ScoreStep& step : steps) {
+      result = b_.cast(result, step.scores().dtype());
+      Values operands;
+      for (const Value input : step.map->inputs)
+        operands.push_back(input == step.scores() ? result : aligned(r_[input], step.map, shape));
+      result = b_.add(step.map->primitive, std::move(operands), step.map.dtype(), shape);
+    }
+    Values inputs{q, k, v, result};
+    if (const Value blocks = classify_blocks(r_, steps, scores.shape(), attention_))
+      inputs.push_back(b_.reshape(blocks, stacked(blocks.shape())));
+    return b_.cast(b_.reshape(b_.add(attention_, std::move(inputs), *dtype, stacked(value.shape())), value.shape()),
+                   value.dtype());
   }
 
  private:
-  bool has_kernel(Value product, const Dim& head_size) const {
+  /// The type in which a kernel takes the operands of both products, if there is one. Files of halves often widen some
+  /// of them first. Tensor cores would round the weights to float16's 11 bits anyway, so those stay narrow.
+  std::optional<DType> operand_dtype(Value first, Value second, const Values& nodes) const {
     const Target& target = r_.target();
-    return target.accelerator->fuses_attention(product.dtype(), target.precision_of(product->sources), head_size);
-  }
-
-  /// Nodes that are kept in float32 stay apart, unless the kernel has that precision.
-  bool may_fuse(const Values& values, Value attention) const {
-    const Target& target = r_.target();
-    return std::all_of(values.begin(), values.end(), [&](Value value) {
-      return target.accelerator->fuses_attention(attention.dtype(), target.precision_of(value->sources),
-                                                 attention.dim(-1));
-    });
+    const auto is_exact = [&](Value node) { return target.precision_of(node->sources) == Precision::kFp32; };
+    const bool are_halves = is_widened_float16(first->inputs[0]) && is_widened_float16(first->inputs[1]) &&
+                            is_widened_float16(second->inputs[1]);
+    const bool narrows = are_halves && std::ranges::none_of(nodes, is_exact);
+    if (!narrows && first.dtype() != second.dtype()) return std::nullopt;
+    const DType dtype = narrows ? DType::kFloat16 : second.dtype();
+    // Nodes that are kept in float32 stay apart, unless the kernel has that precision.
+    const auto fuses = [&](Value node) {
+      return target.accelerator->fuses_attention(dtype, target.precision_of(node->sources), first->inputs[0].dim(-1),
+                                                 second.dim(-1));
+    };
+    return arithmetic_type(second.dtype()) == DType::kFloat32 && std::ranges::all_of(nodes, fuses)
+               ? std::optional(dtype)
+               : std::nullopt;
   }
 
   /// An operand of the old `map`, for the same map over `shape`.
@@ -115,7 +166,7 @@ class Matcher {
       users = zeroes_nans(weights) ? 2 : 1;
       if (users == 2) {
         if (!take(weights->inputs[0], 1) || !take(weights->inputs[0]->inputs[0], 1)) return {};
-        nan_weight_ = Selection(*weights).if_true;
+        attention_.zeroes_nans = true;
       }
       weights = weights->inputs.back();
     }
@@ -135,7 +186,7 @@ class Matcher {
   bool find_product(Value value, Values& path) {
     if (path.size() > kMaxScoreSteps || (!path.empty() && !r_.only_user(value))) return false;
     path.push_back(value);
-    if (is_stack_product(value) && has_kernel(value, value->inputs[0].dim(-1))) return true;
+    if (is_stack_product(value) && value->inputs[0].dim(-1).is_constant()) return true;
     if (regroups_batch(value) && find_product(value->inputs[0], path)) return true;
     for (const Value input : value->inputs) {
       if (value->is<prim::Map>() && input.shape() == value.shape() && find_product(input, path)) return true;
@@ -144,102 +195,54 @@ class Matcher {
     return false;
   }
 
-  static int scaled_side(Value map) { return map->is_map(MapOp::kMul) && map->inputs[0].size() == 1 ? 1 : 0; }
+  /// Where the tensor is in a map that multiplies or divides all of it by one number; otherwise -1.
+  static int scaled_side(Value map) {
+    if (map->is_map(MapOp::kMul) && map->inputs[0].size() == 1) return 1;
+    return (map->is_map(MapOp::kMul) || map->is_map(MapOp::kDiv)) && map->inputs[1].size() == 1 ? 0 : -1;
+  }
 
-  /// Exporters scale the queries or the keys. Scaling the scores instead saves storing them again.
-  Value without_scale(Value operand, Values& scales) {
-    if (operand->is<prim::View>() && operand->as<prim::View>()->permutes) {
-      const Value inner = operand->inputs[0];
-      if (!inner->is<prim::Map>()) return r_[operand];
-      Axes order;
-      for (const auto& axis : operand->as<prim::View>()->axes) order.push_back(axis.source);
-      const Axes all = axis_range(0, inner.rank());
-      if (!std::is_permutation(order.begin(), order.end(), all.begin(), all.end())) return r_[operand];
-      return b_.relabel(b_.transpose(without_scale(inner, scales), order), operand.shape());
+  static std::optional<Axes> permutation_of(Value x) {
+    const auto* view = x->as<prim::View>();
+    if (view == nullptr || !view->permutes) return std::nullopt;
+    Axes order;
+    for (const auto& axis : view->axes) order.push_back(axis.source);
+    return std::ranges::is_permutation(order, axis_range(0, x->inputs[0].rank())) ? std::optional(order) : std::nullopt;
+  }
+
+  /// Whether it is float16, but for what `bare` can take off.
+  static bool is_widened_float16(Value x) {
+    while (x.dtype() == DType::kFloat32) {
+      const bool is_scaled = scaled_side(x) >= 0 && uniform_constant(x->inputs[1 - scaled_side(x)]);
+      if (!is_scaled && !permutation_of(x) && !x->is_map(MapOp::kCast)) return false;
+      x = x->inputs[std::max(scaled_side(x), 0)];
     }
-    const bool scales_all = (operand->is_map(MapOp::kMul) || operand->is_map(MapOp::kDiv)) &&
-                            operand->inputs[1 - scaled_side(operand)].size() == 1;
-    if (!scales_all) return r_[operand];
+    return x.dtype() == DType::kFloat16;
+  }
+
+  /// The operand as `dtype`. Exporters scale the queries or the keys. Scaling the scores instead, by the steps that
+  /// this adds to `scales`, saves storing them again.
+  Value bare(Value operand, DType dtype, std::vector<ScoreStep>* scales) {
+    if (const auto order = permutation_of(operand); order && operand->inputs[0]->is<prim::Map>())
+      return b_.relabel(b_.transpose(bare(operand->inputs[0], dtype, scales), *order), operand.shape());
+    const bool is_cast = operand.dtype() != dtype && operand->is_map(MapOp::kCast);
+    const int side = scales != nullptr ? scaled_side(operand) : -1;
+    if (!is_cast && side < 0) return b_.cast(r_[operand], dtype);
     r_.absorb({operand});
-    scales.push_back(operand);
-    return r_[operand->inputs[scaled_side(operand)]];
+    if (!is_cast) scales->push_back({operand, side});
+    return bare(operand->inputs[std::max(side, 0)], dtype, scales);
   }
 
   Rewriter& r_;
   Builder& b_;
   Values taken_;
-  Value nan_weight_;
+  prim::Attention attention_;
 };
-
-/// A product with a constant matrix that only an attention reads, perhaps after a bias.
-struct Projection {
-  Value product;
-  Value result;
-  Value bias;
-};
-
-std::optional<Projection> as_projection(const Rewriter& r, Value product) {
-  if (!product->is<prim::MatMul>() || !product->inputs[1]->is_constant || product->inputs[1].rank() != 2)
-    return std::nullopt;
-  Projection projection{product, product};
-  if (const Value sum = r.only_user(product); sum && sum->is_map(MapOp::kAdd) && sum.shape() == product.shape()) {
-    projection = {product, sum, sum->inputs[sum->inputs[0] == product ? 1 : 0]};
-    if (!projection.bias->is_constant || projection.bias.size() != projection.bias.dim(-1)) return std::nullopt;
-  }
-  Value viewed = projection.result;
-  while (r.only_user(viewed) && r.only_user(viewed)->is<prim::View, prim::Reshape>()) viewed = r.only_user(viewed);
-  const Values& users = r.users(viewed);
-  const auto attends = [](Value user) { return user->is<prim::Attention, prim::Scores>(); };
-  return !users.empty() && std::all_of(users.begin(), users.end(), attends) ? std::optional(projection) : std::nullopt;
-}
-
-/// The constant in the new graph, where the rewriter may not have come to it yet.
-Value copy_constant(Rewriter& r, Value old) {
-  if (r[old]) return r[old];
-  Values inputs;
-  for (const Value input : old->inputs) inputs.push_back(copy_constant(r, input));
-  return r.builder().add(old->primitive, std::move(inputs), old.dtype(), old.shape(), old->elements);
-}
 
 }  // namespace
 
 std::unique_ptr<Graph> fuse_attention(const Graph& graph, const Target& target) {
   Rewriter rewriter(graph, target);
   return rewriter.apply(Matcher(rewriter));
-}
-
-std::unique_ptr<Graph> merge_projections(const Graph& graph, const Target& target) {
-  Rewriter r(graph, target);
-  Builder& b = r.builder();
-  std::unordered_map<Value, Value> merged;
-  return r.apply([&](Value value) {
-    if (merged.contains(value) || !as_projection(r, value)) return merged.contains(value) ? merged[value] : Value();
-    std::vector<Projection> siblings;
-    for (const Value user : r.users(value->inputs[0])) {
-      const auto sibling =
-          user->scope == value->scope && user->inputs[0] == value->inputs[0] ? as_projection(r, user) : std::nullopt;
-      if (sibling && !merged.contains(sibling->result)) siblings.push_back(*sibling);
-    }
-    if (siblings.size() < 2) return Value();
-    Values weights;
-    Values biases;
-    for (const Projection& sibling : siblings) {
-      r.absorb({sibling.product, sibling.result});
-      weights.push_back(copy_constant(r, sibling.product->inputs[1]));
-      const Value bias = sibling.bias ? copy_constant(r, sibling.bias) : b.scalar(value.dtype(), 0);
-      biases.push_back(b.expand(b.reshape(bias, {bias.size()}), {sibling.product.dim(-1)}));
-    }
-    const Value weight = b.concat(weights, 1);
-    Shape shape = value.shape();
-    shape.back() = weight.dim(1);
-    const Value all = b.add(prim::MatMul{}, {r[value->inputs[0]], weight}, value.dtype(), shape) + b.concat(biases, 0);
-    Expr start;
-    for (const Projection& sibling : siblings) {
-      merged[sibling.result] = b.slice(all, value.rank() - 1, start, sibling.product.dim(-1));
-      start = start + sibling.product.dim(-1);
-    }
-    return merged.contains(value) ? merged[value] : Value();
-  });
 }
 
 }  // namespace steppe

@@ -132,12 +132,50 @@ void read_operand(Operand type, std::uint64_t descriptor, int count, Unpacked<kW
   }
 }
 
+/// Reads `count` columns of a 16-bit operand whose reduction axis is outermost.
+void read_n_major(Operand type, std::uint64_t descriptor, int count, Unpacked<kMostColumns>& operand) {
+  const auto field = [&](int bit) { return static_cast<unsigned>(descriptor >> bit & 0x3fff) << 4; };
+  if (descriptor >> 62 != 1) fault("an N-major operand is emulated only with the 128-byte swizzle");
+  const unsigned start = this_block().rank << 24 | field(0);
+  const float* halves = half_table();
+  for (int column = 0; column < count; column += 8) {
+    std::uint16_t rows[kMostDepth][8];
+    for (int k = 0; k < kMostDepth; ++k) {
+      const unsigned address =
+          swizzle(start + column / 64 * field(16) + k / 8 * field(32) + k % 8 * 128 + column % 64 * 2, 128);
+      std::memcpy(rows[k], shared_range(address, 16, 16, "a wgmma's read"), 16);
+      require_fenced(address, 16, "a wgmma");
+    }
+    for (int word = 0; word < kWords; ++word) {
+      for (int i = 0; i < 8; ++i)
+        operand.set(type, halves, word, column + i, rows[2 * word][i] | unsigned{rows[2 * word + 1][i]} << 16);
+    }
+  }
+}
+
+void read_fragments(const Thread* threads, std::size_t index, Unpacked<64>& operand) {
+  const float* halves = half_table();
+  for (int t = 0; t < kWarpgroupSize; ++t) {
+    if (index >= threads[t].mmas.size() || threads[t].mmas[index].mma.a_fragment == nullptr)
+      fault("threads {} and {} disagree about a wgmma", threads[0].index, threads[t].index);
+    const GroupMma& mma = threads[t].mmas[index].mma;
+    for (int i = 0; i < 4; ++i)
+      operand.set(mma.type, halves, t % 4 + i / 2 * 4, t / kWarpSize * 16 + t % kWarpSize / 4 + i % 2 * 8,
+                  mma.a_fragment[i]);
+  }
+}
+
 void multiply_for_group(const Thread* threads, std::size_t index) {
   const GroupMma& mma = threads[0].mmas[index].mma;
   static Unpacked<64> a;
   static Unpacked<kMostColumns> b;
-  read_operand(mma.type, mma.a_descriptor, 64, a);
-  read_operand(mma.type, mma.b_descriptor, mma.columns, b);
+  if (mma.a_fragment != nullptr) {
+    read_fragments(threads, index, a);
+    read_n_major(mma.type, mma.b_descriptor, mma.columns, b);
+  } else {
+    read_operand(mma.type, mma.a_descriptor, 64, a);
+    read_operand(mma.type, mma.b_descriptor, mma.columns, b);
+  }
   for (int first = 0; first < kWarpgroupSize; first += 4) {
     float* sums[4];
     for (int i = 0; i < 4; ++i) {

@@ -135,6 +135,8 @@ void leave_barriers(Thread& thread) {
   open_cluster_if_complete();
 }
 
+void arrive_at_barrier(int id, int threads) { open_if_complete(this_block(), arrive(id, threads, false)); }
+
 int sync_barrier(int id, int threads, Vote vote, bool predicate) {
   Block::Barrier& barrier = arrive(id, threads, predicate);
   std::pair tally{barrier.votes, barrier.arrived};

@@ -12,7 +12,9 @@ std::span<const MatrixFamily* const> matrix_families(const Card& card) {
   return std::span(kAll).subspan(card.uses_sm90_kernels ? 0 : 1);
 }
 
-const AttentionFamily& attention_family(const Card& /*card*/) { return sm80_attention_family(); }
+const AttentionFamily& attention_family(const Card& card) {
+  return card.uses_sm90_kernels ? sm90_attention_family() : sm80_attention_family();
+}
 
 const KernelFamily& family_of(const Node& head, const Card& card) {
   const auto* family = head.dispatch<const KernelFamily*>(

@@ -19,6 +19,7 @@ const KernelFamily& branch_family();
 const MatrixFamily& sm80_matrix_family();
 const MatrixFamily& sm90_matrix_family();
 const AttentionFamily& sm80_attention_family();
+const AttentionFamily& sm90_attention_family();
 
 /// Those that the card has, best first. Only the first may pack weights, and the last takes any product.
 std::span<const MatrixFamily* const> matrix_families(const Card& card);

@@ -44,7 +44,8 @@ class MatrixFamily : public KernelFamily {
 
 class AttentionFamily : public KernelFamily {
  public:
-  virtual bool accepts(const OperandTraits& operand, const Dim& head_size) const = 0;
+  virtual bool accepts(const Card& card, const OperandTraits& operand, const Dim& head_size,
+                       const Dim& value_size) const = 0;
 };
 
 }  // namespace steppe::cuda

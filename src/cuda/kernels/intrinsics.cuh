@@ -189,7 +189,7 @@ __device__ __forceinline__ void ldmatrix_trans(unsigned (&words)[4], const void*
 
 /// Adds a product of 16 rows by 8 columns, over `kMmaKBytes`, to `sums`. In tf32 it ignores each operand's low 13 bits.
 template <OperandType kType>
-__device__ __forceinline__ void mma_sync(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+__device__ __forceinline__ void mma_sync(float* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (kType == OperandType::kTf32) STEPPE_MMA_M16N8("k8", "tf32.tf32");
   if constexpr (kType == OperandType::kFloat16) STEPPE_MMA_M16N8("k16", "f16.f16");

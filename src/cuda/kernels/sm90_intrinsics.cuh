@@ -48,6 +48,16 @@ __device__ __forceinline__ void mbarrier_wait_both(unsigned first, int first_par
       : "memory");
 }
 
+// Named barriers, which open when so many threads have arrived or waited. 0 is that of `__syncthreads`.
+
+__device__ __forceinline__ void named_barrier_sync(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+__device__ __forceinline__ void named_barrier_arrive(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 // The copy engine (TMA). Each load counts its bytes on `barrier`.
 
 __device__ __forceinline__ void prefetch_tensor_map(const TensorMap& map) {
@@ -64,14 +74,23 @@ __device__ __forceinline__ void tma_load_bulk(unsigned to, const void* from, int
                : "memory");
 }
 
-/// From a tiled map of rank 4.
-__device__ __forceinline__ void tma_load_tile(unsigned to, const TensorMap& map, int c, int w, int h, int n,
+/// From a tiled map of rank 4 or 5.
+template <int kRank>
+__device__ __forceinline__ void tma_load_tile(unsigned to, const TensorMap& map, const int (&corner)[kRank],
                                               unsigned barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
-      "[%6];" ::"r"(to),
-      "l"(&map), "r"(c), "r"(w), "r"(h), "r"(n), "r"(barrier)
-      : "memory");
+  if constexpr (kRank == 4) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], "
+        "[%2];" ::"r"(to),
+        "l"(&map), "r"(barrier), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3])
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6, %7}], "
+        "[%2];" ::"r"(to),
+        "l"(&map), "r"(barrier), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]), "r"(corner[4])
+        : "memory");
+  }
 }
 
 /// From an im2col map of rank 4.
@@ -149,18 +168,19 @@ __device__ __forceinline__ void fence_accumulator(float& sum) { asm volatile("" 
 #define STEPPE_BIND_192 STEPPE_BIND_160, STEPPE_BIND_SIXTEEN(80)
 #define STEPPE_BIND_224 STEPPE_BIND_192, STEPPE_BIND_SIXTEEN(96)
 #define STEPPE_BIND_256 STEPPE_BIND_224, STEPPE_BIND_SIXTEEN(112)
-#define STEPPE_WGMMA(n, types, flags)                                                           \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types \
-               " {" STEPPE_SUMS_##n "}, %0, %1, 1, 1, 1" flags ";"                             \
+#define STEPPE_WGMMA_SCALED(n, types, scale, flags) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" STEPPE_SUMS_##n "}, %0, %1, " scale ", 1, 1" flags ";" \
                : "+l"(a), "+l"(b), STEPPE_BIND_##n)
-#define STEPPE_MULTIPLY(n)                                                                     \
-  if constexpr (kN == (n) && kType == OperandType::kFloat16) STEPPE_WGMMA(n, "k16.f32.f16.f16", ", 0, 0"); \
-  if constexpr (kN == (n) && kType == OperandType::kBfloat16) STEPPE_WGMMA(n, "k16.f32.bf16.bf16", ", 0, 0"); \
-  if constexpr (kN == (n) && kType == OperandType::kTf32) STEPPE_WGMMA(n, "k8.f32.tf32.tf32", "");
+#define STEPPE_WGMMA(n, types, flags) \
+  { if constexpr (kAccumulates) STEPPE_WGMMA_SCALED(n, types, "1", flags); else STEPPE_WGMMA_SCALED(n, types, "0", flags); }
+#define STEPPE_MULTIPLY(n) \
+  if constexpr (kN == (n) && kType == OperandType::kFloat16) STEPPE_WGMMA(n, "k16.f32.f16.f16", ", 0, 0") \
+  if constexpr (kN == (n) && kType == OperandType::kBfloat16) STEPPE_WGMMA(n, "k16.f32.bf16.bf16", ", 0, 0") \
+  if constexpr (kN == (n) && kType == OperandType::kTf32) STEPPE_WGMMA(n, "k8.f32.tf32.tf32", "")
 
-/// Multiplies 64 rows by `kN` columns over `kMmaKBytes`, and adds that to `sums`.
-/// `a` and `b` are matrix descriptors of swizzled operands whose reduction axis is innermost.
-template <OperandType kType, int kN>
+/// Multiplies 64 rows by `kN` columns over `kMmaKBytes`, and adds that to `sums`, or else replaces them.
+/// `a` and `b` are matrix descriptors of swizzled, K-major operands.
+template <OperandType kType, int kN, bool kAccumulates = true>
 __device__ __forceinline__ void wgmma(float (&sums)[kN / 2], unsigned long long a, unsigned long long b) {
   STEPPE_MULTIPLY(32)
   STEPPE_MULTIPLY(64)
@@ -170,6 +190,29 @@ __device__ __forceinline__ void wgmma(float (&sums)[kN / 2], unsigned long long 
   STEPPE_MULTIPLY(192)
   STEPPE_MULTIPLY(224)
   STEPPE_MULTIPLY(256)
+}
+
+#define STEPPE_SUMS_16 "%2, %3, %4, %5, %6, %7, %8, %9"
+#define STEPPE_SUMS_48 STEPPE_SUMS_32 ", %18, %19, %20, %21, %22, %23, %24, %25"
+#define STEPPE_BIND_16 STEPPE_BIND_FOUR(0), STEPPE_BIND_FOUR(4)
+#define STEPPE_BIND_48 STEPPE_BIND_32, STEPPE_BIND_FOUR(16), STEPPE_BIND_FOUR(20)
+#define STEPPE_WGMMA_N_MAJOR(n, types, fragment) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." types " {" STEPPE_SUMS_##n "}, {" fragment "}, %1, 1, 1, 1, 1;" \
+               : "+l"(unused), "+l"(b), STEPPE_BIND_##n : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
+#define STEPPE_MULTIPLY_N_MAJOR(n, fragment) \
+  if constexpr (kN == (n) && kType == OperandType::kFloat16) STEPPE_WGMMA_N_MAJOR(n, "f16.f16", fragment); \
+  if constexpr (kN == (n) && kType == OperandType::kBfloat16) STEPPE_WGMMA_N_MAJOR(n, "bf16.bf16", fragment);
+
+/// The same for 16-bit operands, with `a` in registers as mma.sync takes it, and an N-major `b`.
+template <OperandType kType, int kN>
+__device__ __forceinline__ void wgmma_n_major(float* sums, const unsigned (&a)[4], unsigned long long b) {
+  static_assert(kN == 128 || (kN <= 64 && kN % 16 == 0));
+  unsigned long long unused = 0;  // Keeps the numbers of the other operands.
+  STEPPE_MULTIPLY_N_MAJOR(16, "%10, %11, %12, %13")
+  STEPPE_MULTIPLY_N_MAJOR(32, "%18, %19, %20, %21")
+  STEPPE_MULTIPLY_N_MAJOR(48, "%26, %27, %28, %29")
+  STEPPE_MULTIPLY_N_MAJOR(64, "%34, %35, %36, %37")
+  STEPPE_MULTIPLY_N_MAJOR(128, "%66, %67, %68, %69")
 }
 // clang-format on
 

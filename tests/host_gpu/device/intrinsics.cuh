@@ -77,7 +77,7 @@ constexpr host_gpu::Operand emulated(OperandType type) {
 }
 
 template <OperandType kType>
-void mma_sync(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+void mma_sync(float* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
   host_gpu::warp_mma(emulated(kType), sums, a, b0, b1);
 }
 

@@ -43,6 +43,7 @@ void check_atomic(const void* address, unsigned bytes);
 enum class Vote { kCount, kAll, kAny };
 /// Waits at barrier `id` for `threads` arrivals, or for the whole block if that is 0. Returns the arrivals' vote.
 int sync_barrier(int id, int threads, Vote vote = Vote::kCount, bool predicate = false);
+void arrive_at_barrier(int id, int threads);
 void arrive_in_cluster();
 void wait_for_cluster();
 /// Lets other threads and pending copies go first.
@@ -98,6 +99,8 @@ struct GroupMma {
   bool accumulates;
   unsigned long long a_descriptor;
   unsigned long long b_descriptor;
+  /// If not null, A is in these four registers, and B is N-major.
+  const unsigned* a_fragment;
 };
 void fence_group_mma();
 void start_group_mma(const GroupMma& mma);

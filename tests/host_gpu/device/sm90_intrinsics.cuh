@@ -29,6 +29,9 @@ inline void mbarrier_wait_both(unsigned first, int first_parity, unsigned second
   mbarrier_wait(second, second_parity);
 }
 
+inline void named_barrier_sync(int barrier, int threads) { host_gpu::sync_barrier(barrier, threads); }
+inline void named_barrier_arrive(int barrier, int threads) { host_gpu::arrive_at_barrier(barrier, threads); }
+
 inline void prefetch_tensor_map(const TensorMap& /*map*/) {}
 
 inline void tma_prefetch_bulk(const void* from, int bytes) {
@@ -39,9 +42,9 @@ inline void tma_load_bulk(unsigned to, const void* from, int bytes, unsigned bar
   host_gpu::load_bulk(to, from, bytes, barrier);
 }
 
-inline void tma_load_tile(unsigned to, const TensorMap& map, int c, int w, int h, int n, unsigned barrier) {
-  const int corner[] = {c, w, h, n};
-  host_gpu::load_tensor(to, &map, 4, corner, nullptr, barrier);
+template <int kRank>
+void tma_load_tile(unsigned to, const TensorMap& map, const int (&corner)[kRank], unsigned barrier) {
+  host_gpu::load_tensor(to, &map, kRank, corner, nullptr, barrier);
 }
 
 inline void tma_load_im2col(unsigned to, const TensorMap& map, int c, int w, int h, int n, int offset_w, int offset_h,
@@ -80,10 +83,16 @@ void wgmma_wait() {
 
 inline void fence_accumulator(float& /*sum*/) {}
 
-template <OperandType kType, int kN>
+template <OperandType kType, int kN, bool kAccumulates = true>
 void wgmma(float (&sums)[kN / 2], unsigned long long a, unsigned long long b) {
   static_assert(kN % 32 == 0 && kN <= 256);
-  host_gpu::start_group_mma({emulated(kType), kN, sums, true, a, b});
+  host_gpu::start_group_mma({emulated(kType), kN, sums, kAccumulates, a, b, nullptr});
+}
+
+template <OperandType kType, int kN>
+void wgmma_n_major(float* sums, const unsigned (&a)[4], unsigned long long b) {
+  static_assert(kN == 128 || (kN <= 64 && kN % 16 == 0));
+  host_gpu::start_group_mma({emulated(kType), kN, sums, true, 0, b, a});
 }
 
 }  // namespace steppe

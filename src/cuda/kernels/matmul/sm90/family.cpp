@@ -2,7 +2,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <bit>
 
 #include "base/fail.h"
 #include "cuda/codegen/stage.h"
@@ -132,10 +131,7 @@ class MatmulRoutine final : public GeneratedRoutine {
     launch.cluster = schedule.split_k();
     launch.shared_bytes = schedule.shared_bytes;
     if (launch.wants_note && control.independent == 0) launch.note = describe(shape, tile, schedule, card_);
-    struct alignas(64) {
-      std::array<std::byte, sizeof(CUtensorMap)> bytes;
-    } const map{std::bit_cast<std::array<std::byte, sizeof(CUtensorMap)>>(
-        encode_tensor_map(input, operand_.tensor_map_type, shape, tile, schedule))};
+    const TensorMapBytes map = encode_tensor_map(input, operand_.tensor_map_type, shape, tile, schedule);
     write_arguments(frame, control, launch, map, problem);
     return true;
   }

@@ -28,13 +28,13 @@ class Sm90Mainloop {
       if (lane < 2) mbarrier_arrive(spent);
       spent = next;
     };
-    const unsigned first_a = start_of(pipeline_.a + warpgroup * kMmasM * (kWgmmaM / 8) * p_.stride_byte_offset);
+    const unsigned first_a = descriptor_start(pipeline_.a + warpgroup * kMmasM * (kWgmmaM / 8) * p_.stride_byte_offset);
     const auto stage_a = [&] { return first_a + a_.stage * (p_.stage_bytes_a >> 4); };
     const auto empty = [&] { return pipeline_.empty_for(lane, a_.stage, b_.stage); };
     const auto await_stages = [&] {
       mbarrier_wait_both(pipeline_.full_a(a_.stage), a_.phase, pipeline_.full_b(b_.stage), b_.phase);
     };
-    const unsigned first_b = start_of(pipeline_.b);
+    const unsigned first_b = descriptor_start(pipeline_.b);
     fence_all();
     if (p_.steps_per_load == 1) {
 #pragma unroll 1
@@ -84,19 +84,8 @@ class Sm90Mainloop {
 
  private:
   static constexpr int kMmasM = Config::kMmasM;
-  // A matrix descriptor counts in units of 16 bytes:
-  //
-  //     bits   | 63..62  | 45..32             | 29..16                      | 13..0   |
-  //            | swizzle | stride byte offset | leading byte offset, unused | address |
+  /// In a descriptor's units.
   static constexpr int kStepB = Config::kStepBytesB >> 4;
-
-  /// The low word of a descriptor, to which offsets may be added.
-  static STEPPE_DEVICE unsigned start_of(unsigned address) { return 1U << 16 | (address & 0x3ffff) >> 4; }
-
-  static STEPPE_DEVICE unsigned long long descriptor(unsigned start, unsigned stride_byte_offset) {
-    constexpr unsigned kSwizzle = Config::kTileKBytes == 128 ? 1 : Config::kTileKBytes == 64 ? 2 : 3;
-    return static_cast<unsigned long long>(kSwizzle << 30 | stride_byte_offset >> 4) << 32 | start;
-  }
 
   STEPPE_DEVICE void multiply_step(Accumulators& sums, unsigned a, unsigned b) const {
     // Eight strides of 8 rows each, in units of 16 bytes.
@@ -106,8 +95,9 @@ class Sm90Mainloop {
     for (int k = 0; k < Config::kTileKBytes >> 4; k += kMmaKBytes >> 4) {
 #pragma unroll
       for (int i = 0; i < kMmasM; ++i) {
-        wgmma<Config::kType, Config::kTileN>(sums[i], descriptor(a + i * mma_stride + k, p_.stride_byte_offset),
-                                             descriptor(b + k, 8 * Config::kTileKBytes));
+        wgmma<Config::kType, Config::kTileN>(
+            sums[i], matrix_descriptor<Config::kTileKBytes>(a + i * mma_stride + k, p_.stride_byte_offset),
+            matrix_descriptor<Config::kTileKBytes>(b + k, 8 * Config::kTileKBytes));
       }
     }
     wgmma_commit();

@@ -1,9 +1,8 @@
 // What the wgmma kernel's producers and consumers share: the variant's constants, the stages and their barriers.
 #pragma once
 
-#include "prelude.cuh"
-#include "sm90_intrinsics.cuh"
 #include "sm90_layout.cuh"
+#include "sm90_stages.cuh"
 
 namespace steppe {
 
@@ -25,23 +24,6 @@ struct Sm90Config {
   static constexpr bool kAllowsSplitK = kTile.allows_split_k();
 
   using Accumulators = float[kMmasM][kTileN / 2];
-};
-
-/// The value, which all lanes share. ptxas would rather compute it anew at each use, and in a loop as short as the main
-/// one that takes longer than the products do.
-STEPPE_DEVICE int warp_uniform(int value) { return __shfl_sync(~0U, value, 0); }
-
-/// A place in a ring of stages.
-struct PipelineState {
-  int stage = 0;
-  int phase = 0;
-
-  /// With `flip` 0 the stages are filled once, and stay full on every lap.
-  STEPPE_DEVICE void advance(int stages, int flip = 1) {
-    const bool wraps = ++stage == stages;
-    stage = wraps ? 0 : stage;
-    phase ^= wraps ? flip : 0;
-  }
 };
 
 /// Addresses in shared memory. A stage has a "full" barrier, which TMA completes, and an "empty" one, at which each

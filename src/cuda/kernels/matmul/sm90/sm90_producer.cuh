@@ -31,7 +31,7 @@ STEPPE_DEVICE void produce_a(const Scheduler& scheduler, const Sm90Pipeline& pip
     if (p.has_halo) {
 #pragma unroll 1
       for (int i = 0; i < scheduler.loads; ++i, channel += Config::kTileK)
-        fill_stage([&](unsigned to, unsigned full) { tma_load_tile(to, map, channel, x, y, work.image, full); });
+        fill_stage([&](unsigned to, unsigned full) { tma_load_tile(to, map, {channel, x, y, work.image}, full); });
       continue;
     }
     int down = first_tap_down * p.dilations[0];

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <cuda.h>
-
+#include "cuda/driver/tensor_maps.h"
 #include "cuda/kernels/matmul/sm90/schedule.h"
 
 namespace steppe::cuda::sm90 {
@@ -16,7 +15,7 @@ struct Input {
 };
 
 /// Tells TMA how to load a stage of A.
-CUtensorMap encode_tensor_map(const Input& input, CUtensorMapDataType type, const ProblemShape& shape,
-                              const Sm90Tile& tile, const Schedule& schedule);
+TensorMapBytes encode_tensor_map(const Input& input, CUtensorMapDataType type, const ProblemShape& shape,
+                                 const Sm90Tile& tile, const Schedule& schedule);
 
 }  // namespace steppe::cuda::sm90

@@ -1,18 +1,14 @@
-// What the attention kernel is told, and its shared memory. Host and device both compile this file.
+// What the mma.sync attention kernel is told, and its shared memory. Host and device both compile this file.
 #pragma once
 
-#include "launch.cuh"
-#include "operand_types.cuh"
+#include "attention_problem.cuh"
 
 namespace steppe {
 
-struct AttentionProblem {
-  /// Queries, keys and values.
+/// Queries, keys and values.
+struct AttentionOperands {
   const void* bases[3] = {};
   long long row_strides[3] = {};
-  int queries = 0;
-  int keys = 0;
-  Divisor query_tiles;
 };
 
 constexpr int kAttentionWarps = 4;
@@ -29,9 +25,10 @@ struct AttentionStage {
 
   /// Instructions along K in q kᵀ, and along N in the product with the values. ldmatrix loads two of the latter.
   constexpr int mmas_k() const { return (head_size * element_bytes + kMmaKBytes - 1) / kMmaKBytes; }
-  constexpr int value_mmas_n() const { return (value_size + 15) / 16 * 2; }
+  constexpr int value_mmas_n() const { return (value_slice_size(value_size) + 15) / 16 * 2; }
   constexpr int key_pitch() const { return mmas_k() * kMmaKBytes + kVectorBytes; }
   constexpr int value_pitch() const { return value_mmas_n() * 8 * element_bytes + kVectorBytes; }
+  constexpr int bytes_per_key(int column_bytes) const { return key_pitch() + value_pitch() + column_bytes; }
 };
 
 }  // namespace steppe

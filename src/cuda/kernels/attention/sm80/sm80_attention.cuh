@@ -1,0 +1,217 @@
+// softmax(f(q kᵀ)) v by mma.sync, as FlashAttention-2 does it: a block takes some queries of one head past the keys, a
+// tile at a time, and stores no scores.
+#pragma once
+
+#include "online_softmax.cuh"
+#include "sm80_attention_layout.cuh"
+
+namespace steppe {
+
+/// Each warp has `kMmasM` times 16 queries, and a stage has `kTileN` keys.
+template <class Traits, int kTileN, int kMmasM>
+class Sm80Attention {
+  using Arguments = typename Traits::Arguments;
+  using T = typename ElementOf<Traits::kType>::Type;
+
+ public:
+  STEPPE_DEVICE explicit Sm80Attention(const Arguments& args)
+      : args_(args),
+        p_(args.problem),
+        work_(attention_work<Traits, kTileM>(p_, blockIdx.x)),
+        first_query_(work_.query + threadIdx.x / kWarpSize * kMmasM * 16 + lane() / 4) {}
+
+  STEPPE_DEVICE void run() {
+    begin_kernel(args_.control);
+    Index offsets[3];
+    evaluate<typename Traits::Offsets>(args_, work_.batch, 0, 0, offsets);
+#pragma unroll
+    for (int i = 0; i < 3; ++i) matrices_[i] = static_cast<const T*>(args_.operands.bases[i]) + offsets[i];
+    matrices_[2] += work_.value_column;
+    if constexpr (kKeepsQueries) {
+#pragma unroll
+      for (int step = 0; step < kMmasK; ++step) load_queries(queries_[step], step);
+    }
+    KeyTiles<Traits, kTileM, kTileN> tiles(args_, work_);
+    KeyTile next = tiles.next();
+    stage_tile(next.key, shared_memory());
+    Columns own_columns = fetch_columns(next);
+    Softmax softmax(args_, work_.batch, first_query_);
+#pragma unroll 1
+    for (int side = 0; next.key < p_.keys; side ^= 1) {
+      const KeyTile tile = next;
+      next = tiles.next();
+      char* stage = shared_memory() + side * kStageBytes;
+      auto* columns = reinterpret_cast<Columns*>(stage + kTileN * (kKeyPitch + kValuePitch));
+      if (threadIdx.x < kTileN) columns[threadIdx.x] = own_columns;
+      cp_async_wait_all();
+      __syncthreads();
+      if (next.key < p_.keys) {
+        stage_tile(next.key, shared_memory() + (side ^ 1) * kStageBytes);
+        own_columns = fetch_columns(next);
+      }
+      Scores scores = {};
+      multiply_keys(scores, stage);
+      if (softmax.update(scores, tile, [&](int place, int /*key*/) { return columns[place]; })) softmax.rescale(sums_);
+      multiply_values(scores, stage + kTileN * kKeyPitch);
+    }
+    softmax.finish(sums_, work_.value_column);
+    end_kernel(args_.control);
+  }
+
+ private:
+  using Index = typename Arguments::Index;
+  /// What the scores of one key need, such as its mask. One thread loads that for all.
+  using Columns = typename Traits::Score::Columns;
+  using Softmax = OnlineSoftmax<Traits, kMmasM, kTileN>;
+  using Scores = typename Softmax::Scores;
+  using QueryFragments = unsigned[kMmasM][4];
+  static constexpr OperandType kType = Traits::kType;
+  static constexpr int kTileM = kAttentionWarps * kMmasM * 16;
+  static constexpr bool kIsPacked = sizeof(T) == 2;  ///< A register holds two elements.
+  static constexpr int kLanes = kVectorBytes / sizeof(T);
+  static constexpr AttentionStage kStage{sizeof(T), Traits::kHeadSize, Traits::kValueSize};
+  static constexpr int kMmasK = kStage.mmas_k();
+  static constexpr int kValueMmasN = kStage.value_mmas_n();
+  static constexpr int kKeyPitch = kStage.key_pitch();
+  static constexpr int kValuePitch = kStage.value_pitch();
+  static constexpr int kStageBytes = kTileN * kStage.bytes_per_key(sizeof(Columns));
+  /// In registers. Large heads load theirs again for each tile, from L1.
+  static constexpr bool kKeepsQueries = kMmasK <= 16;
+
+  static STEPPE_DEVICE int lane() { return threadIdx.x % kWarpSize; }
+
+  STEPPE_DEVICE Columns fetch_columns(const KeyTile& tile) const {
+    const int key = tile.key + threadIdx.x;
+    const bool is_needed = tile.needs_score_function && threadIdx.x < kTileN && key < p_.keys;
+    return is_needed ? Traits::Score::fetch_columns(args_, work_.batch, key) : Columns{};
+  }
+
+  static STEPPE_DEVICE unsigned operand(unsigned word) {
+    return kType == OperandType::kTf32 ? before_truncation(word) : word;
+  }
+
+  STEPPE_DEVICE const T* row_of(int matrix, int row) const {
+    return matrices_[matrix] + row * static_cast<Index>(args_.operands.row_strides[matrix]);
+  }
+
+  /// The 4 bytes from `column` on, with zeros past `length`.
+  static STEPPE_DEVICE unsigned load_word(const T* row, int column, int length, bool exists) {
+    if constexpr (kIsPacked && !Traits::kIsAligned) {
+      return load<1, false>(row + column, exists && column < length).words[0] |
+             load<1, false>(row + column + 1, exists && column + 1 < length).words[0] << 16;
+    } else {
+      return load<kLanes / 4, false>(row + column, exists && column < length).words[0];
+    }
+  }
+
+  template <int kPitch>
+  STEPPE_DEVICE void stage(int matrix, int first, int length, char* to) const {
+    constexpr int kBytes = Traits::kIsAligned ? kVectorBytes : 4;
+    constexpr int kPieces = (kPitch - kVectorBytes) / kBytes;
+    // Each thread keeps to one piece of the rows, or to a few if there are more pieces than threads.
+    constexpr int kAcross = kPieces < kAttentionThreads ? kPieces : kAttentionThreads;
+    constexpr int kAtOnce = kAttentionThreads / kAcross < kTileN ? kAttentionThreads / kAcross : kTileN;
+    if (kAtOnce * kAcross != kAttentionThreads && threadIdx.x >= kAtOnce * kAcross) return;
+    const int key = threadIdx.x / kAcross;
+#pragma unroll
+    for (int before = 0; before < kPieces; before += kAcross) {
+      const int piece = before + threadIdx.x % kAcross;
+      if (before + kAcross > kPieces && piece >= kPieces) break;
+      const int column = piece * kBytes / sizeof(T);
+      const int left = column < length ? p_.keys - first - key : 0;
+      const T* row = row_of(matrix, first + key);
+      char* own = to + key * kPitch + piece * kBytes;
+#pragma unroll 8
+      for (int below = 0; below < kTileN; below += kAtOnce, row += kAtOnce * args_.operands.row_strides[matrix]) {
+        if (kTileN % kAtOnce != 0 && key + below >= kTileN) break;
+        if constexpr (Traits::kIsAligned) {
+          cp_async(own + below * kPitch, row + column, below < left);
+        } else {
+          *reinterpret_cast<unsigned*>(own + below * kPitch) = load_word(row, column, length, below < left);
+        }
+      }
+    }
+  }
+
+  STEPPE_DEVICE void stage_tile(int first, char* to) const {
+    stage<kKeyPitch>(1, first, Traits::kHeadSize, to);
+    stage<kValuePitch>(2, first, Traits::kValueSize - work_.value_column, to + kTileN * kKeyPitch);
+  }
+
+  STEPPE_DEVICE void load_queries(QueryFragments& fragments, int step) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kMmasM; ++i) {
+      const T* row = row_of(0, min(first_query_ + 8 * i, p_.queries - 1));
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int column = (2 * step + half) * kLanes + lane() % 4 * (kLanes / 4);
+        fragments[i / 2][half * 2 + i % 2] = operand(load_word(row, column, Traits::kHeadSize, true));
+      }
+    }
+  }
+
+  STEPPE_DEVICE void multiply_keys(Scores& scores, const char* keys) {
+#pragma unroll(kKeepsQueries ? kMmasK : 4)
+    for (int step = 0; step < kMmasK; ++step) {
+      QueryFragments& a = queries_[kKeepsQueries ? step : 0];
+      if constexpr (!kKeepsQueries) load_queries(a, step);
+#pragma unroll
+      for (int j = 0; j < kTileN / 8; j += 2) {
+        unsigned b[4];
+        ldmatrix(b,
+                 keys + (8 * j + lane() / 16 * 8 + lane() % 8) * kKeyPitch + step * kMmaKBytes + lane() / 8 % 2 * 16);
+#pragma unroll
+        for (int i = 0; i < kMmasM; ++i) {
+          mma_sync<kType>(scores[i] + 4 * j, a[i], operand(b[0]), operand(b[1]));
+          mma_sync<kType>(scores[i] + 4 * j + 4, a[i], operand(b[2]), operand(b[3]));
+        }
+      }
+    }
+  }
+
+  STEPPE_DEVICE void multiply_values(const Scores& weights, const char* values) {
+#pragma unroll
+    for (int key = 0; key < kTileN; key += 2 * kLanes) {
+      unsigned a[kMmasM][4];
+#pragma unroll
+      for (int n = 0; n < 4 * kMmasM; ++n) {
+        const int word = n % 4;
+        const float* own = weights[n / 4] + key / 2;
+        if constexpr (kIsPacked) {
+          a[n / 4][word] = pack<T, 2, float>({own[2 * word], own[2 * word + 1]}).words[0];
+        } else {
+          // A thread holds keys 2t and 2t + 1 where tf32 expects t and t + 4. The values are read in that order too.
+          a[n / 4][word] = operand(__float_as_uint(own[word % 2 * 2 + word / 2]));
+        }
+      }
+#pragma unroll
+      for (int j = 0; j < kValueMmasN; j += 2) {
+        unsigned b[4];
+        if constexpr (kIsPacked) {
+          ldmatrix_trans(b, values + (key + lane() % 16) * kValuePitch + (j + lane() / 16) * 16);
+        } else {
+#pragma unroll
+          for (int word = 0; word < 4; ++word) {
+            const char* row = values + (key + lane() % 4 * 2 + word % 2) * kValuePitch;
+            b[word] = operand(reinterpret_cast<const unsigned*>(row)[(j + word / 2) * 8 + lane() / 4]);
+          }
+        }
+#pragma unroll
+        for (int i = 0; i < kMmasM; ++i) {
+          mma_sync<kType>(sums_[i] + 4 * j, a[i], b[0], b[1]);
+          mma_sync<kType>(sums_[i] + 4 * j + 4, a[i], b[2], b[3]);
+        }
+      }
+    }
+  }
+
+  const Arguments& args_;
+  const AttentionProblem& p_;
+  AttentionWork work_;
+  int first_query_;
+  const T* matrices_[3];
+  QueryFragments queries_[kKeepsQueries ? kMmasK : 1];
+  float sums_[kMmasM][4 * kValueMmasN] = {};
+};
+
+}  // namespace steppe

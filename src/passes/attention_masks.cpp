@@ -1,0 +1,112 @@
+#include "passes/attention_masks.h"
+
+#include <algorithm>
+#include <ranges>
+
+namespace steppe {
+namespace {
+
+constexpr std::int64_t kBlock = prim::Attention::kBlockSize;
+/// A key is hidden if its mask is this far below the row's greatest, as the least float16 is below 0. Scores that could
+/// make up for that would overflow a half. The gap is relative, so a row that is masked throughout hides nothing.
+constexpr double kHidingGap = 60000;
+/// With no more keys, a tile or two holds them all.
+constexpr std::int64_t kFewKeys = 128;
+
+bool hides(Value x) {
+  const auto constant = uniform_constant(x);
+  return constant && as_double(*constant) <= -kHidingGap;
+}
+
+/// Whether it leaves every score that matters as it is.
+bool is_neutral(const ScoreStep& step) {
+  if (step.map->is_map(MapOp::kCast)) return is_float(step.map.dtype()) && is_float(step.scores().dtype());
+  return step.map->is_map(MapOp::kMax) && hides(step.map->inputs[1 - step.place]);
+}
+
+/// The input that a step adds to the scores, or that chooses between them and a constant that hides.
+Value mask_of(const ScoreStep& step) {
+  const Value map = step.map;
+  if (map->is_map(MapOp::kAdd) && map->inputs[0] != map->inputs[1]) return map->inputs[1 - step.place];
+  if (!map->is_map(MapOp::kSelect)) return {};
+  const auto [condition, if_true, if_false] = Selection(*map);
+  return hides(if_true == step.scores() ? if_false : if_true) ? condition : Value();
+}
+
+/// What the step adds, as float32.
+Value addend_of(Rewriter& r, const ScoreStep& step) {
+  Builder& b = r.builder();
+  if (step.map->is_map(MapOp::kAdd)) return b.cast(r[mask_of(step)], DType::kFloat32);
+  const auto [condition, if_true, if_false] = Selection(*step.map);
+  const auto side = [&](Value x) {
+    return b.scalar(DType::kFloat32, x == step.scores() ? 0 : as_double(uniform_constant(x).value()));
+  };
+  return b.select(r[condition], side(if_true), side(if_false));
+}
+
+/// Whether reading it twice more is cheap beside the attentions that it serves.
+bool is_shared(const Rewriter& r, Value mask, const Shape& shape) {
+  return mask.size() != product(shape) || mask->is_constant || mask->is<prim::Input>() || r.users(mask).size() > 1;
+}
+
+Value states_of(Builder& b, Value mask) {
+  const int rank = mask.rank();
+  const auto integer = [&](std::int64_t value) { return b.scalar(DType::kInt32, static_cast<double>(value)); };
+  // One sum counts a block's visible entries in its low bits, and its masked ones above those.
+  constexpr std::int64_t kMasked = 2 * kBlock * kBlock;
+  // Stored, or its kernel would go on to store a mark for every entry.
+  const Value least_visible = b.stored(b.reduce(MapOp::kMax, mask, {rank - 1}) - b.scalar(DType::kFloat32, kHidingGap));
+  const Value is_hidden = b.less(mask, least_visible);
+  const Value is_clear = b.equal(mask, b.scalar(DType::kFloat32, 0));
+  const Value marks = b.select(is_hidden, integer(0), integer(1)) + b.select(is_clear, integer(0), integer(kMasked));
+
+  const Dim height = mask.dim(-2) == 1 ? 1 : kBlock;
+  const Dim down = ceil_div(mask.dim(-2), height);
+  const Dim across = ceil_div(mask.dim(-1), kBlock);
+  Shape after(rank, 0);
+  after[rank - 2] = down * height - mask.dim(-2);
+  after[rank - 1] = across * kBlock - mask.dim(-1);
+  Shape blocks(mask.shape().begin(), mask.shape().end() - 2);
+  Shape tiled = blocks;
+  tiled.insert(tiled.end(), {down, height, across, kBlock});
+  blocks.insert(blocks.end(), {down, across});
+  const Value padded = b.reshape(b.pad(marks, Shape(rank, 0), after, integer(0)), tiled);
+  const Value counts = b.reduce(MapOp::kAdd, padded, {rank - 1, rank + 1});
+  const Value visible = b.select(b.equal(b.map(MapOp::kRem, {counts, integer(kMasked)}), integer(0)), integer(0),
+                                 integer(prim::Attention::kIsVisible));
+  const Value masked = b.select(b.less(counts, integer(kMasked)), integer(0), integer(prim::Attention::kIsMasked));
+  return b.reshape(visible + masked, blocks);
+}
+
+}  // namespace
+
+Value classify_blocks(Rewriter& rewriter, const std::vector<ScoreStep>& steps, const Shape& shape,
+                      prim::Attention& attention) {
+  if (shape.back().range().high <= kFewKeys) return {};
+  Builder& b = rewriter.builder();
+  Value mask;
+  Shape masked_shape;
+  bool only_masks = true;
+  // From the softmax back, for as long as the steps only shift the scores.
+  for (const ScoreStep& step : std::views::reverse(steps)) {
+    if (is_neutral(step)) continue;
+    const Value own = mask_of(step);
+    if (own && own.dim(-1) == shape.back() && is_shared(rewriter, own, shape) &&
+        (!mask || step.map.shape() == masked_shape)) {
+      mask = mask ? mask + addend_of(rewriter, step) : addend_of(rewriter, step);
+      masked_shape = step.map.shape();
+      continue;
+    }
+    only_masks = false;
+    if (!own) break;
+  }
+  if (!mask) return {};
+  attention.masks_by_query = mask.dim(-2) != 1;
+  attention.only_masks = only_masks;
+  Value states = states_of(b, mask);
+  if (!only_masks) states = b.map(MapOp::kOr, {states, b.scalar(DType::kInt32, prim::Attention::kIsMasked)});
+  for (Dim& extent : std::span(masked_shape).last(2)) extent = ceil_div(extent, kBlock);
+  return b.expand(states, masked_shape);
+}
+
+}  // namespace steppe

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <vector>
+
+#include "passes/rewriter.h"
+
+namespace steppe {
+
+/// A map of the old graph on the way from q kᵀ to the softmax.
+struct ScoreStep {
+  Value map;
+  int place = 0;  ///< Of the scores, among its inputs.
+
+  Value scores() const { return map->inputs[place]; }
+};
+
+/// The `kBlocks` of an attention whose scores have this `shape` and pass through `steps`, or nothing if they apply no
+/// mask that is worth it. Its batch axes may be grouped otherwise. Sets what `attention` says of its mask.
+///
+/// The blocks are ordinary nodes, so layers that share a mask share them, and those of a constant mask are computed at
+/// load.
+Value classify_blocks(Rewriter& rewriter, const std::vector<ScoreStep>& steps, const Shape& shape,
+                      prim::Attention& attention);
+
+}  // namespace steppe

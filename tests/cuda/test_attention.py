@@ -1,0 +1,159 @@
+"""The attention kernels on heads of any size, and masks whose hidden blocks they skip. Each tile is forced in turn."""
+
+import numpy as np
+import pytest
+
+import steppe
+from operator_cases import f32, i64, is_emulated, model_of, op
+from support import assert_close, onnxruntime_outputs, open_session, random_array
+
+LEAST = np.finfo(np.float32).min
+
+
+def attention(adjust=lambda scores: scores, k="k", v="v", scale=0.125, zeroes_nans=False):
+    scores = op("Mul", op("MatMul", "q", op("Transpose", k, perm=[0, 1, 3, 2])), f32(scale))
+    weights = op("Softmax", adjust(scores), axis=-1)
+    return op("MatMul", op("Where", op("IsNaN", weights), f32(0), weights) if zeroes_nans else weights, v)
+
+
+def operands(batch, heads, queries, keys, size, value_size=None, key_heads=None):
+    key_heads = key_heads or heads
+    shapes = [
+        (batch, heads, queries, size),
+        (batch, key_heads, keys, size),
+        (batch, key_heads, keys, value_size or size),
+    ]
+    return {name: random_array(shape, seed=ord(name)) for name, shape in zip("qkv", shapes, strict=True)}
+
+
+def model_for(call, feed):
+    """The batch and both lengths are open."""
+    names = {feed["q"].shape[2]: "Q", feed["k"].shape[2]: "K"}
+    inputs = {name: (x.dtype, [names.get(extent, extent) for extent in x.shape]) for name, x in feed.items()}
+    return model_of([call], inputs, 21)[0]
+
+
+def plan_of(model, target="sm_90"):
+    return steppe.explain(model.SerializeToString(), target=target, precision="fp16")["kernels"]
+
+
+def check(call, feeds, gpu, monkeypatch, precision="fp16", expected=None):
+    model = model_for(call, feeds[0])
+    assert [kernel["kind"] for kernel in plan_of(model)].count("attention") == 1
+    expected = expected or [onnxruntime_outputs(model, feed) for feed in feeds]
+    monkeypatch.setenv("STEPPE_TILE", "0")
+    session = open_session(model, gpu, precision)
+    for tile in range(3 if gpu == "cuda:0" else 1):
+        monkeypatch.setenv("STEPPE_TILE", str(tile))
+        for feed, wanted in zip(feeds, expected, strict=True):
+            assert_close(session.run(None, feed), wanted, 5e-3, 5e-3, [f"with tile {tile}"])
+
+
+@pytest.mark.parametrize(
+    ("size", "value_size"), [(16, 16), (40, 40), (64, 64), (80, 160), (128, 128), (256, 256), (203, 301), (512, 512)]
+)
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+def test_heads_of_any_size(gpu, size, value_size, precision, monkeypatch):
+    if is_emulated(gpu) and (gpu, precision) not in (("cuda:0", "fp16"), ("cuda:1", "tf32")):
+        pytest.skip("not in an emulated GPU's sample")
+    lengths = [(200, 270), (1, 1)] if is_emulated(gpu) else [(200, 270), (1, 1), (2500, 1300)]
+    feeds = [operands(1, 2, queries, keys, size, value_size) for queries, keys in lengths]
+    check(attention(scale=size**-0.5), feeds, gpu, monkeypatch, precision)
+
+
+def test_a_persistent_block_takes_several_tiles(gpu, monkeypatch):
+    check(attention(), [operands(5, 29, 70, 130, 8)], gpu, monkeypatch)
+
+
+def test_grouped_heads_read_their_keys_in_place(gpu, monkeypatch):
+    def repeated(name):
+        shape = op("Concat", i64([2, 6]), op("Shape", name, start=2), axis=0)
+        return op("Reshape", op("Expand", op("Unsqueeze", name, i64([2])), i64([1, 1, 3, 1, 1])), shape)
+
+    feed = operands(2, 6, 70, 150, 32, key_heads=2)
+    call = attention(k=repeated("k"), v=repeated("v"))
+    halves = {name: x.astype(np.float16) for name, x in feed.items()}
+    half_call = op(
+        "MatMul", op("Softmax", op("MatMul", "q", op("Transpose", repeated("k"), perm=[0, 1, 3, 2]))), repeated("v")
+    )
+    assert [kernel["kind"] for kernel in plan_of(model_for(half_call, halves))] == ["attention"]
+    check(call, [feed], gpu, monkeypatch)
+
+
+def visible(pattern, queries=290, keys=530):
+    query, key = np.ogrid[keys - queries : keys, :keys]
+    seen = {
+        "causal": key <= query,
+        "window": abs(key - query) < 40,
+        "padding": (key < np.reshape([130, keys], (2, 1, 1, 1))),
+        "left padding": (key <= query) & (key >= np.reshape([300, 0], (2, 1, 1, 1))),
+        "scattered": (key // 64 % 4 == query // 64 % 4) & (key % 7 > 0),
+    }[pattern]
+    return seen.reshape((1,) * (4 - seen.ndim) + seen.shape)
+
+
+SPELLINGS = {
+    "added": (lambda scores: op("Add", scores, "mask"), lambda seen: np.where(seen, 0, LEAST).astype(np.float32)),
+    "infinite": (lambda scores: op("Add", "mask", scores), lambda seen: np.where(seen, 0, -np.inf).astype(np.float32)),
+    "chosen": (lambda scores: op("Where", "mask", scores, f32(-1e9)), lambda seen: seen),
+    "filled and capped": (lambda scores: op("Where", "mask", f32(LEAST), op("Tanh", scores)), lambda seen: ~seen),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("pattern", ["causal", "window", "padding", "left padding", "scattered"])
+def test_a_mask_gives_the_files_answer(gpu, pattern, spelling, monkeypatch):
+    """Left padding hides every key from some queries."""
+    if is_emulated(gpu) and (gpu == "cuda:2" or (gpu == "cuda:1" and spelling != "added")):
+        pytest.skip("not in an emulated GPU's sample")
+    adjust, encode = SPELLINGS[spelling]
+    feed = operands(2, 1, 290, 530, 16) | {"mask": encode(visible(pattern))}
+    check(attention(adjust, zeroes_nans=spelling == "infinite"), [feed], gpu, monkeypatch)
+
+
+def test_a_bias_beside_the_mask_is_applied_in_every_block(gpu, monkeypatch):
+    feed = operands(2, 2, 290, 530, 16) | {"mask": SPELLINGS["added"][1](visible("causal"))}
+    feed["bias"] = random_array((2, 2, 290, 530))
+    call = attention(lambda scores: op("Add", op("Add", scores, op("Neg", "bias")), "mask"))
+    check(call, [feed], gpu, monkeypatch)
+
+
+def test_hidden_blocks_are_not_read(gpu, monkeypatch):
+    feed = operands(2, 2, 290, 530, 16) | {"mask": SPELLINGS["added"][1](visible("padding"))}
+    call = attention(SPELLINGS["added"][0])
+    expected = onnxruntime_outputs(model_for(call, feed), feed)
+    feed["k"][0, :, 256:] = feed["v"][0, :, 256:] = np.nan
+    check(call, [feed], gpu, monkeypatch, expected=[expected])
+
+
+def test_a_mask_that_is_a_formula_is_never_stored():
+    def positions(name):
+        return op("Range", i64(0), op("Gather", op("Shape", name), i64(2)), i64(1))
+
+    distance = op("Abs", op("Sub", positions("k"), op("Unsqueeze", positions("q"), i64([1]))))
+    call = attention(lambda scores: op("Where", op("Less", distance, i64(64)), scores, f32(LEAST)))
+    model = model_for(call, operands(1, 2, 300, 400, 16)).SerializeToString()
+    shapes = dict.fromkeys("qkv", (1, 2, 16384, 16))
+    assert steppe.explain(model, target="sm_90", precision="fp16", shapes=shapes)["arena_bytes"] < 16384**2 // 32
+
+
+def test_layers_share_a_masks_blocks():
+    def layer(x):
+        scores = op("Add", op("MatMul", x, op("Transpose", "k", perm=[0, 1, 3, 2])), "mask")
+        return op("MatMul", op("Softmax", scores), "v")
+
+    feed = operands(1, 2, 290, 530, 16) | {"mask": np.zeros((1, 1, 290, 530), np.float32)}
+    kinds = [kernel["kind"] for kernel in plan_of(model_for(layer(layer(layer("q"))), feed))]
+    assert (kinds.count("attention"), kinds.count("row")) == (3, 2)
+
+
+def test_halves_that_a_float32_mask_widens_multiply_as_halves(gpu, monkeypatch):
+    scores = op("Cast", op("MatMul", "q", op("Transpose", "k", perm=[0, 1, 3, 2])), to=1)
+    call = op("MatMul", op("Softmax", op("Add", scores, "mask")), op("Cast", "v", to=1))
+    feed = {name: (x / 2).astype(np.float16) for name, x in operands(1, 2, 290, 530, 16).items()}
+    feed["mask"] = SPELLINGS["infinite"][1](visible("causal"))
+    assert (
+        steppe.explain(model_for(call, feed).SerializeToString(), target="sm_90")["kernels"][-1]["detail"]
+        == "float16 wgmma"
+    )
+    check(call, [feed], gpu, monkeypatch, "tf32")
