@@ -10,6 +10,7 @@ from bench.race.suites import SUITES
 GROUPS = {
     "Beside the peers": {
         **{name: ("race.command", suite.about) for name, suite in SUITES.items()},
+        "attention": ("measures.attention", "Attention alone, beside cuDNN and FlashAttention-2"),
         "hunt": ("hunt.command", "Random programs at production sizes: wrong answers and performance cliffs"),
     },
     "Steppe alone": {

@@ -1,9 +1,10 @@
-// Sorting, compaction, non-maximum suppression, RoiAlign and recurrences, on dense operands.
+// Sorting, compaction, non-maximum suppression, RoiAlign, recurrences and moments, on dense operands.
 #include <algorithm>
 #include <atomic>
 #include <numeric>
 
 #include "base/interrupt.h"
+#include "cpu/moments.h"
 #include "cpu/recurrence.h"
 #include "cpu/routine.h"
 #include "cpu/team.h"
@@ -81,6 +82,9 @@ class SpecialRoutine final : public Routine {
     head_->dispatch<void>(
         [&](const prim::Sort&) { sort(state, x); }, [&](const prim::RoiAlign&) { align(state, x); },
         [&](const prim::Recurrence&) { recur(state, x); }, [&](const prim::Compact&) { publish(compact(frame, x[0])); },
+        [&](const prim::Moments& moments) {
+          run_moments(moments, operand<float>(frame, 0), x[0], x[1], x[2], result<float>(frame), state.threads);
+        },
         [&](const prim::Suppress&) { publish(suppress(frame, x)); },
         []<class P>(const P&) { static_assert(!In<P, Category::kSpecial>, "each special primitive needs a case"); });
   }

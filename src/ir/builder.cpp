@@ -63,6 +63,7 @@ class Fingerprint {
   void operator()(const prim::Suppress& suppress) { take(suppress.limit); }
   void operator()(const prim::RoiAlign& align) { take(align.samples, align.takes_max); }
   void operator()(const prim::Recurrence& layer) { take(layer.is_lstm, layer.is_reversed); }
+  void operator()(const prim::Moments& moments) { take(moments.groups, std::bit_cast<int>(moments.epsilon)); }
   void operator()(const prim::If& branch) { take(branch.condition); }
   void operator()(const prim::Loop& loop) { take(loop.condition, loop.values); }
   void operator()(const prim::Repeat& repeat) { take(repeat.condition, repeat.values, repeat.remaining); }

@@ -150,6 +150,14 @@ struct Recurrence {
   bool is_reversed = false;
 };
 
+/// (x [outer, length, channels]) -> [outer, 2, channels], in float32: for each channel, the mean of its group of
+/// adjacent channels over the length, and then 1 / sqrt(variance + epsilon).
+struct Moments {
+  static constexpr Traits kTraits{"moments", Category::kSpecial};
+  std::int64_t groups = 1;
+  float epsilon = 0;
+};
+
 /// (x). The reduced axes stay, with extent 1.
 struct Reduce {
   static constexpr Traits kTraits{"reduce", Category::kFusible};
@@ -312,7 +320,8 @@ using Primitive =
                  prim::Concat, prim::Gather, prim::Reduce, prim::Stored, prim::Conv, prim::PackedConv, prim::MatMul,
                  prim::PackedMatMul, prim::Attention, prim::Scores, prim::Readback, prim::Check, prim::Guard,
                  prim::Scatter, prim::Sort, prim::Compact, prim::Suppress, prim::RoiAlign, prim::If, prim::Else,
-                 prim::EndIf, prim::Yield, prim::Merge, prim::Loop, prim::Repeat, prim::Carried, prim::Recurrence>;
+                 prim::EndIf, prim::Yield, prim::Merge, prim::Loop, prim::Repeat, prim::Carried, prim::Recurrence,
+                 prim::Moments>;
 
 /// For the handlers of `Node::dispatch`.
 template <class P, class... Primitives>

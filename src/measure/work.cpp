@@ -47,7 +47,7 @@ class Counter {
     const auto product_over = [&](double depth) { return 2 * size(value) * depth; };
     return value->dispatch<double>(
         [&](const prim::Map& map) { return map.op == MapOp::kCast ? 0 : elements; },
-        [&](const prim::Reduce&) { return size(inputs[0]); },
+        [&](const prim::Moments&) { return 3 * size(inputs[0]); }, [&](const prim::Reduce&) { return size(inputs[0]); },
         [&](const OneOf<prim::MatMul, prim::PackedMatMul, prim::Scores> auto&) {
           return product_over(extent(inputs[0].dim(-1)));
         },

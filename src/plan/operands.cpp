@@ -101,7 +101,7 @@ std::vector<bool> find_narrowable(const Graph& graph, const std::vector<Values>&
   std::vector<bool> is_sum(count);
   for (const Node& node : graph.nodes) {
     is_activation[node.id] = is_anchor(Value(&node));
-    is_sum[node.id] = node.is<prim::Reduce>() && !node.as<prim::Reduce>()->windowed;
+    is_sum[node.id] = node.is<prim::Moments>() || (node.is<prim::Reduce>() && !node.as<prim::Reduce>()->windowed);
     for (const Value input : node.inputs) {
       if (is_activation[input->id]) is_activation[node.id] = true;
       if (is_sum[input->id] && !is_anchor(Value(&node)) && input.size() == product(node.shape)) is_sum[node.id] = true;

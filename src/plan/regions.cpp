@@ -34,6 +34,7 @@ class Grower {
     Values taken;
     std::size_t whole = 0;
     Value last_view;
+    bool is_widened = false;
     while (!frontier.empty() && taken.size() < limit) {
       const Value next(&graph_.nodes[frontier.extract(frontier.begin()).value()]);
       if (next != head && !fits(next, head, last_view)) break;
@@ -45,7 +46,8 @@ class Grower {
         last_view = next;
       }
       taken.push_back(next);
-      if (unread.empty()) whole = taken.size();
+      is_widened = widens_in_vain(next) || (is_widened && is_rearrangement(next));
+      if (unread.empty() && !is_widened) whole = taken.size();
       unread[next] = readers_[next->id];
       for (const Value user : users_[next->id]) frontier.insert(user->id);
     }
@@ -64,6 +66,14 @@ class Grower {
   struct ById {
     bool operator()(Value a, Value b) const { return a->id < b->id; }
   };
+
+  /// Whether it widens halves for readers that could do so as they load, at half the traffic.
+  bool widens_in_vain(Value value) const {
+    const Values& users = users_[value->id];
+    return value->is_map(MapOp::kCast) && value.dtype() == DType::kFloat32 && is_half(value->inputs[0].dtype()) &&
+           readers_[value->id] == users.size() &&
+           std::ranges::none_of(users, [](Value user) { return is_anchor(user); });
+  }
 
   bool fits(Value next, Value head, Value last_view) const {
     if (is_claimed(next) || next->is_constant != head->is_constant || next->scope != head->scope) return false;

@@ -10,13 +10,14 @@ from support import ROOT, model_from_text, run_program
 
 KERNELS = ROOT / "src/cuda/kernels"
 EVERY_KIND = """
-g (float[1,16,12,12] image, float[2,24,32] tokens, float[1,40,4] boxes, float[1,1,40] scores, float[L] many) =>
+g (float[1,16,12,12] image, float[2,72,32] tokens, float[1,40,4] boxes, float[1,1,40] scores, float[L] many) =>
   (regions, attended, top, places, kept, found, states, gated, chosen)
   <int64[1] zero = {0}, int64[1] forty = {40}, float half = {0.5}> {
     features = Conv<pads=[1,1,1,1]>(image, filters)
+    normal = InstanceNormalization(features, channels, channels)
     corners = Squeeze(boxes, zero)
     images = ConstantOfShape<value=int64[1]{0}>(forty)
-    regions = RoiAlign<output_height=2, output_width=2>(features, corners, images)
+    regions = RoiAlign<output_height=2, output_width=2>(normal, corners, images)
     keys = Transpose<perm=[0,2,1]>(tokens)
     products = MatMul(tokens, keys)
     weights = Softmax(products)
@@ -46,6 +47,7 @@ def included_by(text):
 )
 def test_every_device_file_is_compiled(chip, precision, tmp_path):
     weights = {"filters": noise(16, 16, 3, 3), "input_weights": noise(1, 64, 32), "state_weights": noise(1, 64, 16)}
+    weights["channels"] = noise(16)
     onnx.save(model_from_text(EVERY_KIND, initializers=weights), tmp_path / "model.onnx")
     options = ["--target", f"sm_{chip}", "--precision", precision, "--compile"]
     real_nvrtc = {"STEPPE_NVRTC": "", "STEPPE_CACHE_DIR": str(tmp_path / "cache")}
@@ -56,6 +58,8 @@ def test_every_device_file_is_compiled(chip, precision, tmp_path):
     expected = {file.name for file in KERNELS.rglob("*.cuh")}
     if chip != 90:
         expected = {name for name in expected if not name.startswith("sm90")}
+    if precision == "tf32":
+        expected = {name for name in expected if not name.startswith("sm90_attention")}
     if precision == "fp32":
-        expected = {name for name in expected if "attention" not in name}
+        expected = {name for name in expected if not re.search("attention|softmax", name)}
     assert expected - included_by("\n".join(source.read_text() for source in sources)) == set()

@@ -1,6 +1,7 @@
 // Normalisations. Statistics are float32 even where the data are halves.
 #include <algorithm>
 
+#include "ir/stored_order.h"
 #include "onnx/ops/common.h"
 
 namespace steppe::onnx {
@@ -67,10 +68,49 @@ Values lower_batch_normalization(Builder& b, OnnxNode& node) {
   return outputs;
 }
 
+/// Whether `x` [batch, channels, ...] is a convolution's result, or otherwise has these groups of channels last in
+/// memory.
+bool has_groups_last(Value x, const Dim& groups) {
+  constexpr std::int64_t kMaxChannels = 1 << 20;
+  const auto order = stored_order(x);
+  const std::int64_t channels = x.rank() > 2 ? x.dim(1).constant().value_or(0) : 0;
+  return order && order->front() == 0 && order->back() == 1 && arithmetic_type(x.dtype()) == DType::kFloat32 &&
+         channels > 0 && channels <= kMaxChannels && groups.constant() > 0 && channels % groups.offset() == 0;
+}
+
+/// Standardises such groups, and leaves the channels last.
+Value standardized_in_place(Builder& b, OnnxNode& node, Value x, std::int64_t groups) {
+  const Value stored = b.transpose(x, stored_order(x).value());
+  const Value rows = b.reshape(stored, {x.dim(0), product(Shape(x.shape().begin() + 2, x.shape().end())), x.dim(1)});
+  const prim::Moments statistics{.groups = groups, .epsilon = static_cast<float>(node.real("epsilon", 1e-5))};
+  const Value both = b.add(statistics, {rows}, DType::kFloat32, {x.dim(0), 2, x.dim(1)});
+  Shape shape(x.rank(), 1);
+  std::copy_n(x.shape().begin(), 2, shape.begin());
+  return (x - b.reshape(b.slice(both, 1, 0, 1), shape)) * b.reshape(b.slice(both, 1, 1, 1), shape);
+}
+
+/// Input `index`, which has an entry for each group, ready to broadcast against the channels of `x`.
+Value per_group(Builder& b, OnnxNode& node, int index, Value x, std::int64_t groups) {
+  const Value own = along(b, b.cast(node.input(index), x.dtype()), 0, 2, groups, fmt::format("input {}", index));
+  Shape shape(x.rank(), 1);
+  shape[1] = x.dim(1);
+  return b.reshape(b.expand(own, {groups, floor_div(x.dim(1), groups)}), shape);
+}
+
 Value lower_instance_normalization(Builder& b, OnnxNode& node) {
-  const Value x = wide_input(b, node, 2);
+  // PyTorch writes a group norm as an instance norm between two reshapes, which would bring the channels first.
+  const Value input = require_float(node.input(0, 2));
+  const bool is_regrouped =
+      input->is<prim::Reshape>() && input->inputs[0].rank() > 2 && input->inputs[0].dim(0) == input.dim(0);
+  if (const Value whole = is_regrouped ? input->inputs[0] : input; has_groups_last(whole, input.dim(1))) {
+    const std::int64_t groups = input.dim(1).offset();
+    const Value y = standardized_in_place(b, node, widened(b, whole), groups);
+    return b.reshape(b.cast(y * per_group(b, node, 1, y, groups) + per_group(b, node, 2, y, groups), input.dtype()),
+                     input.shape());
+  }
+  const Value x = widened(b, input);
   const Value y = standardized(b, node, x, axis_range(2, x.rank())) * per_channel(b, node, 1, x);
-  return b.cast(y + per_channel(b, node, 2, x), node.input(0).dtype());
+  return b.cast(y + per_channel(b, node, 2, x), input.dtype());
 }
 
 Value lower_group_normalization(Builder& b, OnnxNode& node) {
@@ -78,12 +118,15 @@ Value lower_group_normalization(Builder& b, OnnxNode& node) {
   const Value x = wide_input(b, node, 2);
   const std::int64_t groups = node.integer("num_groups");
   if (groups < 1) invalid("num_groups is {}, but must be positive.", groups);
-  const Value grouped = split_axis(b, x, 1, {groups, floor_div(x.dim(1), groups)});
-  Value y = standardized(b, node, grouped, axis_range(2, grouped.rank()));
+  const auto grouped = [&] { return split_axis(b, x, 1, {groups, floor_div(x.dim(1), groups)}); };
+  const Value y = has_groups_last(x, groups)
+                      ? standardized_in_place(b, node, x, groups)
+                      : b.reshape(standardized(b, node, grouped(), axis_range(2, x.rank() + 1)), x.shape());
   // Opset 18 scales each group, and opset 21 each channel.
-  if (node.opset() >= 21) y = b.reshape(y, x.shape());
-  y = y * per_channel(b, node, 1, y);
-  return b.cast(b.reshape(y + per_channel(b, node, 2, y), x.shape()), node.input(0).dtype());
+  const auto parameter = [&](int index) {
+    return node.opset() >= 21 ? per_channel(b, node, index, y) : per_group(b, node, index, y, groups);
+  };
+  return b.cast(y * parameter(1) + parameter(2), node.input(0).dtype());
 }
 
 Axes trailing_axes(OnnxNode& node, Value x) { return axis_range(node.axis("axis", x.rank(), -1), x.rank()); }
