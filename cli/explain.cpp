@@ -41,6 +41,7 @@ void print_explanation(const Explanation& explanation) {
   print_reasons("Readbacks, where the host waits for the device", explanation.readbacks);
   print_reasons("Guards: another value gets another plan, and the plan after an unknown value is not shown",
                 explanation.guards);
+  print_reasons("Attention that is not fused, and stores its scores", explanation.unfused_attention);
 
   const std::string shapes = explanation.shapes.empty() ? "" : " at " + format_shapes(explanation.shapes);
   const std::string arena = explanation.arena_bytes

@@ -56,6 +56,8 @@ struct Explanation {
   std::optional<std::int64_t> arena_bytes;  ///< At `shapes`.
   std::string arena_problem;  ///< Why `arena_bytes` is missing: it depends on data, or the model cannot take `shapes`.
   std::map<std::string, std::vector<std::int64_t>> shapes;
+  /// Softmaxes between two products that run apart, and so store all their scores.
+  std::vector<ExplainedReadback> unfused_attention;
 };
 
 /// The plan that a session would run. Needs no GPU.

@@ -37,6 +37,7 @@ std::string to_json(const Explanation& explanation) {
   result["readbacks"] = readbacks_json(explanation.readbacks);
   result["one_graph"] = explanation.is_one_graph;
   result["guards"] = readbacks_json(explanation.guards);
+  result["unfused_attention"] = readbacks_json(explanation.unfused_attention);
   result["setup_kernels"] = explanation.setup_kernels;
   result["compilations"] = explanation.compilations;
   result["weight_bytes"] = explanation.weight_bytes;

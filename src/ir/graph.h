@@ -126,6 +126,8 @@ struct Graph {
   Values outputs;
   std::vector<std::string> input_names;
   std::vector<Source> sources;
+  /// Softmaxes between products that did not become an Attention: each one's place in `sources`, and the reason.
+  std::vector<std::pair<int, std::string>> unfused_attention;
   std::vector<InputSymbol> input_symbols;
   int symbol_count = 0;
   /// It ends at a Guard whose value is not known yet, and has no outputs.

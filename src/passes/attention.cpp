@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <optional>
@@ -14,6 +16,21 @@ bool regroups_batch(Value value) {
   if (!value->is<prim::Reshape>()) return false;
   const Value x = value->inputs[0];
   return value.rank() >= 2 && x.rank() >= 2 && value.dim(-1) == x.dim(-1) && value.dim(-2) == x.dim(-2);
+}
+
+std::optional<Axes> permutation_of(Value x) {
+  const auto* view = x->as<prim::View>();
+  if (view == nullptr || !view->permutes) return std::nullopt;
+  Axes order;
+  for (const auto& axis : view->axes) order.push_back(axis.source);
+  return std::ranges::is_permutation(order, axis_range(0, x->inputs[0].rank())) ? std::optional(order) : std::nullopt;
+}
+
+bool transposes_matrices(Value x) {
+  if (x.rank() < 2) return false;
+  Axes order = axis_range(0, x.rank());
+  std::swap(order.rbegin()[0], order.rbegin()[1]);
+  return permutation_of(x) == order;
 }
 
 /// Whether each matrix of the first operand has its own of the second.
@@ -66,27 +83,34 @@ class Matcher {
     if (!is_stack_product(value) || !is_float(value.dtype())) return {};
     taken_.clear();
     attention_ = {};
+    is_transposed_ = is_read_elsewhere_ = false;
     const Value scores = softmax_input(value->inputs[0]);
-    Values path;
-    if (!scores || !find_product(scores, path)) return {};
-    const Value product = path.back();
-    Values nodes = path;
+    if (!scores) return {};
+    if (is_read_elsewhere_) return decline("its scores or weights are also read by another node, or are outputs");
+    const Shape& weights = value->inputs[0].shape();
+    std::vector<ScoreStep> path;
+    if (!find_product(scores, is_transposed_, weights, path))
+      return decline("its input is not a pointwise function of a product that nothing else reads, with a constant head size");
+    const Value product = path.back().map;
+    Values nodes;
+    for (const ScoreStep& step : path) nodes.push_back(step.map);
     nodes.insert(nodes.end(), taken_.begin(), taken_.end());
     nodes.push_back(value);
     const std::optional<DType> dtype = operand_dtype(product, value, nodes);
-    if (!dtype) return {};
+    if (!dtype) {
+      return decline(fmt::format("this GPU has no fused kernel for heads of {} in {} and values of {} in {}, in the precision {}",
+                                 product->inputs[0].dim(-1), name_of(product.dtype()), value.dim(-1), name_of(value.dtype()),
+                                 name_of(r_.target().precision_of(taken_.back()->sources))));
+    }
     r_.absorb(nodes);
 
     std::vector<ScoreStep> steps;
     Value q = bare(product->inputs[0], *dtype, &steps);
     const Value transposed_k = bare(product->inputs[1], *dtype, &steps);
     Value k = b_.move_axis(transposed_k, transposed_k.rank() - 1, transposed_k.rank() - 2);
+    if (path.back().is_transposed) std::swap(q, k);
     Value v = bare(value->inputs[1], *dtype, nullptr);
-    for (auto step = path.rbegin() + 1; step != path.rend(); ++step) {
-      const Values& inputs = (*step)->inputs;
-      if ((*step)->is<prim::Map>())
-        steps.push_back({*step, static_cast<int>(std::ranges::find(inputs, *(step - 1)) - inputs.begin())});
-    }
+    std::copy_if(path.rbegin(), path.rend(), std::back_inserter(steps), [](const ScoreStep& step) { return step.map->is<prim::Map>(); });
     while (!steps.empty() && fold_into_scale(steps.front(), attention_.scale)) steps.erase(steps.begin());
 
     // With an axis of its own for each group of heads, the keys' broadcast is a stride of 0 rather than a copy.
@@ -102,24 +126,30 @@ class Matcher {
       return shape;
     };
     for (Value* operand : {&q, &k, &v}) *operand = b_.reshape(*operand, stacked(operand->shape()));
-    const Shape shape = stacked(scores.shape());
+    const Shape shape = stacked(weights);
     Value result =
         b_.add(prim::Scores{}, {q, k}, steps.empty() ? scores.dtype() : steps.front().scores().dtype(), shape);
     for (const ScoreStep& step : steps) {
       result = b_.cast(result, step.scores().dtype());
       Values operands;
       for (const Value input : step.map->inputs)
-        operands.push_back(input == step.scores() ? result : aligned(r_[input], step.map, shape));
+        operands.push_back(input == step.scores() ? result : aligned(step.operand(r_, input), step.shape(), shape));
       result = b_.add(step.map->primitive, std::move(operands), step.map.dtype(), shape);
     }
     Values inputs{q, k, v, result};
-    if (const Value blocks = classify_blocks(r_, steps, scores.shape(), attention_))
+    if (const Value blocks = classify_blocks(r_, steps, weights, attention_))
       inputs.push_back(b_.reshape(blocks, stacked(blocks.shape())));
     return b_.cast(b_.reshape(b_.add(attention_, std::move(inputs), *dtype, stacked(value.shape())), value.shape()),
                    value.dtype());
   }
 
  private:
+  Value decline(std::string reason) {
+    const std::vector<int>& sources = taken_.back()->sources;
+    if (!sources.empty()) b_.graph().unfused_attention.emplace_back(sources.front(), std::move(reason));
+    return {};
+  }
+
   /// The type in which a kernel takes the operands of both products, if there is one. Files of halves often widen some
   /// of them first. Tensor cores would round the weights to float16's 11 bits anyway, so those stay narrow.
   std::optional<DType> operand_dtype(Value first, Value second, const Values& nodes) const {
@@ -140,56 +170,64 @@ class Matcher {
                : std::nullopt;
   }
 
-  /// An operand of the old `map`, for the same map over `shape`.
-  Value aligned(Value operand, Value map, const Shape& shape) {
+  /// An operand of a map over `from`, for the same map over `shape`.
+  Value aligned(Value operand, const Shape& from, const Shape& shape) {
     if (operand.size() == 1) return b_.reshape(operand, Shape(shape.size(), 1));
-    return map.shape() == shape ? operand : b_.reshape(b_.expand(operand, map.shape()), shape);
+    return from == shape ? operand : b_.reshape(b_.expand(operand, from), shape);
   }
 
-  bool take(Value value, std::size_t users) {
+  /// Claims a node that the pattern reads so many times.
+  void take(Value value, std::size_t users) {
     taken_.push_back(value);
-    const Values& outputs = value->graph->outputs;
-    return r_.users(value).size() == users && std::find(outputs.begin(), outputs.end(), value) == outputs.end();
+    is_read_elsewhere_ |= r_.users(value).size() != users || std::ranges::count(value->graph->outputs, value) > 0;
   }
 
-  bool take_row_reduce(Value value, MapOp op, Value x) {
+  bool reduces_keys(Value value, MapOp op, Value x) const {
     const auto* reduce = value->as<prim::Reduce>();
-    return reduce != nullptr && reduce->op == op && reduce->axes == Axes{x.rank() - 1} && value->inputs[0] == x &&
-           take(value, 1);
+    return reduce != nullptr && reduce->op == op && reduce->axes == Axes{x.rank() - (is_transposed_ ? 2 : 1)} && value->inputs[0] == x;
   }
 
+  /// What `weights` are the softmax of. The last node that it takes is the softmax's own.
   Value softmax_input(Value weights) {
     std::size_t users = 1;
     while ((weights->is_map(MapOp::kCast) && is_float(weights->inputs[0].dtype())) || regroups_batch(weights) ||
-           zeroes_nans(weights)) {
-      if (!take(weights, users)) return {};
+           transposes_matrices(weights) || zeroes_nans(weights)) {
+      take(weights, users);
+      is_transposed_ = is_transposed_ != transposes_matrices(weights);
       users = zeroes_nans(weights) ? 2 : 1;
       if (users == 2) {
-        if (!take(weights->inputs[0], 1) || !take(weights->inputs[0]->inputs[0], 1)) return {};
+        take(weights->inputs[0], 1);
+        take(weights->inputs[0]->inputs[0], 1);
         attention_.zeroes_nans = true;
       }
       weights = weights->inputs.back();
     }
-    if (!weights->is_map(MapOp::kDiv) || !take(weights, users)) return {};
+    if (!weights->is_map(MapOp::kDiv) || !weights->inputs[0]->is_map(MapOp::kExp)) return {};
     const Value powers = weights->inputs[0];
-    if (!powers->is_map(MapOp::kExp) || !take(powers, 2) || !take_row_reduce(weights->inputs[1], MapOp::kAdd, powers)) {
-      return {};
-    }
     const Value shifted = powers->inputs[0];
-    if (!shifted->is_map(MapOp::kSub) || !take(shifted, 1)) return {};
+    if (!reduces_keys(weights->inputs[1], MapOp::kAdd, powers) || !shifted->is_map(MapOp::kSub)) return {};
     const Value scores = shifted->inputs[0];
-    const bool fits = arithmetic_type(scores.dtype()) == DType::kFloat32 && take(scores, 2);
-    return fits && take_row_reduce(shifted->inputs[1], MapOp::kMax, scores) ? scores : Value();
+    if (!reduces_keys(shifted->inputs[1], MapOp::kMax, scores) || arithmetic_type(scores.dtype()) != DType::kFloat32) return {};
+    take(scores, 2);
+    take(powers, 2);
+    for (const Value once : {shifted->inputs[1], shifted, weights->inputs[1]}) take(once, 1);
+    take(weights, users);
+    return scores;
   }
 
-  /// Appends the way from `value` back to q kᵀ.
-  bool find_product(Value value, Values& path) {
+  /// Appends the way from `value` back to the product of queries and keys, for weights of this shape. On the way the
+  /// scores may have any shape, as for a bias by the rows and columns of a picture.
+  bool find_product(Value value, bool is_transposed, const Shape& weights, std::vector<ScoreStep>& path) {
     if (path.size() > kMaxScoreSteps || (!path.empty() && !r_.only_user(value))) return false;
-    path.push_back(value);
-    if (is_stack_product(value) && value->inputs[0].dim(-1).is_constant()) return true;
-    if (regroups_batch(value) && find_product(value->inputs[0], path)) return true;
-    for (const Value input : value->inputs) {
-      if (value->is<prim::Map>() && input.shape() == value.shape() && find_product(input, path)) return true;
+    path.push_back({.map = value, .is_transposed = is_transposed});
+    const bool has_matrices = value.rank() >= 2 && std::equal(weights.end() - 2, weights.end(), path.back().shape().end() - 2);
+    if (has_matrices && is_stack_product(value) && value->inputs[0].dim(-1).is_constant()) return true;
+    const bool transposes = has_matrices && transposes_matrices(value);
+    const bool passes = transposes || value->is<prim::Map>() || (is_transposed ? regroups_batch(value) : value->is<prim::Reshape>());
+    for (int place = 0; passes && place < value->inputs.size(); ++place) {
+      const Value input = value->inputs[place];
+      path.back().place = place;
+      if ((!value->is<prim::Map>() || input.shape() == value.shape()) && find_product(input, is_transposed != transposes, weights, path)) return true;
     }
     path.pop_back();
     return false;
@@ -199,14 +237,6 @@ class Matcher {
   static int scaled_side(Value map) {
     if (map->is_map(MapOp::kMul) && map->inputs[0].size() == 1) return 1;
     return (map->is_map(MapOp::kMul) || map->is_map(MapOp::kDiv)) && map->inputs[1].size() == 1 ? 0 : -1;
-  }
-
-  static std::optional<Axes> permutation_of(Value x) {
-    const auto* view = x->as<prim::View>();
-    if (view == nullptr || !view->permutes) return std::nullopt;
-    Axes order;
-    for (const auto& axis : view->axes) order.push_back(axis.source);
-    return std::ranges::is_permutation(order, axis_range(0, x->inputs[0].rank())) ? std::optional(order) : std::nullopt;
   }
 
   /// Whether it is float16, but for what `bare` can take off.
@@ -236,6 +266,9 @@ class Matcher {
   Builder& b_;
   Values taken_;
   prim::Attention attention_;
+  /// Whether the softmax sees the keys as rows.
+  bool is_transposed_ = false;
+  bool is_read_elsewhere_ = false;
 };
 
 }  // namespace

@@ -36,12 +36,12 @@ Value mask_of(const ScoreStep& step) {
 /// What the step adds, as float32.
 Value addend_of(Rewriter& r, const ScoreStep& step) {
   Builder& b = r.builder();
-  if (step.map->is_map(MapOp::kAdd)) return b.cast(r[mask_of(step)], DType::kFloat32);
+  if (step.map->is_map(MapOp::kAdd)) return b.cast(step.operand(r, mask_of(step)), DType::kFloat32);
   const auto [condition, if_true, if_false] = Selection(*step.map);
   const auto side = [&](Value x) {
     return b.scalar(DType::kFloat32, x == step.scores() ? 0 : as_double(uniform_constant(x).value()));
   };
-  return b.select(r[condition], side(if_true), side(if_false));
+  return b.select(step.operand(r, condition), side(if_true), side(if_false));
 }
 
 /// Whether reading it twice more is cheap beside the attentions that it serves.
@@ -91,10 +91,11 @@ Value classify_blocks(Rewriter& rewriter, const std::vector<ScoreStep>& steps, c
   for (const ScoreStep& step : std::views::reverse(steps)) {
     if (is_neutral(step)) continue;
     const Value own = mask_of(step);
-    if (own && own.dim(-1) == shape.back() && is_shared(rewriter, own, shape) &&
-        (!mask || step.map.shape() == masked_shape)) {
+    const Shape own_shape = step.shape();
+    const bool has_matrices = own_shape.size() >= 2 && std::equal(shape.end() - 2, shape.end(), own_shape.end() - 2);
+    if (own && has_matrices && step.operand(rewriter, own).dim(-1) == shape.back() && is_shared(rewriter, own, shape) && (!mask || own_shape == masked_shape)) {
       mask = mask ? mask + addend_of(rewriter, step) : addend_of(rewriter, step);
-      masked_shape = step.map.shape();
+      masked_shape = own_shape;
       continue;
     }
     only_masks = false;

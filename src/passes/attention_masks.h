@@ -10,8 +10,19 @@ namespace steppe {
 struct ScoreStep {
   Value map;
   int place = 0;  ///< Of the scores, among its inputs.
+  /// It sees the keys as rows, which the builder prefers if an operand is stored that way.
+  bool is_transposed = false;
 
   Value scores() const { return map->inputs[place]; }
+  /// What an input has become in the new graph, with the queries as rows.
+  Value operand(Rewriter& rewriter, Value input) const {
+    return is_transposed ? rewriter.builder().move_axis(rewriter[input], input.rank() - 1, input.rank() - 2) : rewriter[input];
+  }
+  Shape shape() const {
+    Shape shape = map.shape();
+    if (is_transposed) std::swap(shape.rbegin()[0], shape.rbegin()[1]);
+    return shape;
+  }
 };
 
 /// The `kBlocks` of an attention whose scores have this `shape` and pass through `steps`, or nothing if they apply no

@@ -13,6 +13,7 @@ Rewriter::Rewriter(const Graph& from, const Target& target)
   for (const Value output : from.outputs) is_output_[output->id] = true;
   to_->input_names = from.input_names;
   to_->sources = from.sources;
+  to_->unfused_attention = from.unfused_attention;
   to_->input_symbols = from.input_symbols;
   to_->symbol_count = from.symbol_count;
   to_->is_partial = from.is_partial;
