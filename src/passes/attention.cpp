@@ -90,7 +90,8 @@ class Matcher {
     const Shape& weights = value->inputs[0].shape();
     std::vector<ScoreStep> path;
     if (!find_product(scores, is_transposed_, weights, path))
-      return decline("its input is not a pointwise function of a product that nothing else reads, with a constant head size");
+      return decline(
+          "its input is not a pointwise function of a product that nothing else reads, with a constant head size");
     const Value product = path.back().map;
     Values nodes;
     for (const ScoreStep& step : path) nodes.push_back(step.map);
@@ -98,9 +99,10 @@ class Matcher {
     nodes.push_back(value);
     const std::optional<DType> dtype = operand_dtype(product, value, nodes);
     if (!dtype) {
-      return decline(fmt::format("this GPU has no fused kernel for heads of {} in {} and values of {} in {}, in the precision {}",
-                                 product->inputs[0].dim(-1), name_of(product.dtype()), value.dim(-1), name_of(value.dtype()),
-                                 name_of(r_.target().precision_of(taken_.back()->sources))));
+      return decline(
+          fmt::format("this GPU has no fused kernel for heads of {} in {} and values of {} in {}, in the precision {}",
+                      product->inputs[0].dim(-1), name_of(product.dtype()), value.dim(-1), name_of(value.dtype()),
+                      name_of(r_.target().precision_of(taken_.back()->sources))));
     }
     r_.absorb(nodes);
 
@@ -110,7 +112,8 @@ class Matcher {
     Value k = b_.move_axis(transposed_k, transposed_k.rank() - 1, transposed_k.rank() - 2);
     if (path.back().is_transposed) std::swap(q, k);
     Value v = bare(value->inputs[1], *dtype, nullptr);
-    std::copy_if(path.rbegin(), path.rend(), std::back_inserter(steps), [](const ScoreStep& step) { return step.map->is<prim::Map>(); });
+    std::copy_if(path.rbegin(), path.rend(), std::back_inserter(steps),
+                 [](const ScoreStep& step) { return step.map->is<prim::Map>(); });
     while (!steps.empty() && fold_into_scale(steps.front(), attention_.scale)) steps.erase(steps.begin());
 
     // With an axis of its own for each group of heads, the keys' broadcast is a stride of 0 rather than a copy.
@@ -184,7 +187,8 @@ class Matcher {
 
   bool reduces_keys(Value value, MapOp op, Value x) const {
     const auto* reduce = value->as<prim::Reduce>();
-    return reduce != nullptr && reduce->op == op && reduce->axes == Axes{x.rank() - (is_transposed_ ? 2 : 1)} && value->inputs[0] == x;
+    return reduce != nullptr && reduce->op == op && reduce->axes == Axes{x.rank() - (is_transposed_ ? 2 : 1)} &&
+           value->inputs[0] == x;
   }
 
   /// What `weights` are the softmax of. The last node that it takes is the softmax's own.
@@ -207,7 +211,8 @@ class Matcher {
     const Value shifted = powers->inputs[0];
     if (!reduces_keys(weights->inputs[1], MapOp::kAdd, powers) || !shifted->is_map(MapOp::kSub)) return {};
     const Value scores = shifted->inputs[0];
-    if (!reduces_keys(shifted->inputs[1], MapOp::kMax, scores) || arithmetic_type(scores.dtype()) != DType::kFloat32) return {};
+    if (!reduces_keys(shifted->inputs[1], MapOp::kMax, scores) || arithmetic_type(scores.dtype()) != DType::kFloat32)
+      return {};
     take(scores, 2);
     take(powers, 2);
     for (const Value once : {shifted->inputs[1], shifted, weights->inputs[1]}) take(once, 1);
@@ -220,14 +225,18 @@ class Matcher {
   bool find_product(Value value, bool is_transposed, const Shape& weights, std::vector<ScoreStep>& path) {
     if (path.size() > kMaxScoreSteps || (!path.empty() && !r_.only_user(value))) return false;
     path.push_back({.map = value, .is_transposed = is_transposed});
-    const bool has_matrices = value.rank() >= 2 && std::equal(weights.end() - 2, weights.end(), path.back().shape().end() - 2);
+    const bool has_matrices =
+        value.rank() >= 2 && std::equal(weights.end() - 2, weights.end(), path.back().shape().end() - 2);
     if (has_matrices && is_stack_product(value) && value->inputs[0].dim(-1).is_constant()) return true;
     const bool transposes = has_matrices && transposes_matrices(value);
-    const bool passes = transposes || value->is<prim::Map>() || (is_transposed ? regroups_batch(value) : value->is<prim::Reshape>());
+    const bool passes =
+        transposes || value->is<prim::Map>() || (is_transposed ? regroups_batch(value) : value->is<prim::Reshape>());
     for (int place = 0; passes && place < value->inputs.size(); ++place) {
       const Value input = value->inputs[place];
       path.back().place = place;
-      if ((!value->is<prim::Map>() || input.shape() == value.shape()) && find_product(input, is_transposed != transposes, weights, path)) return true;
+      if ((!value->is<prim::Map>() || input.shape() == value.shape()) &&
+          find_product(input, is_transposed != transposes, weights, path))
+        return true;
     }
     path.pop_back();
     return false;

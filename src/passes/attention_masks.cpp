@@ -93,7 +93,8 @@ Value classify_blocks(Rewriter& rewriter, const std::vector<ScoreStep>& steps, c
     const Value own = mask_of(step);
     const Shape own_shape = step.shape();
     const bool has_matrices = own_shape.size() >= 2 && std::equal(shape.end() - 2, shape.end(), own_shape.end() - 2);
-    if (own && has_matrices && step.operand(rewriter, own).dim(-1) == shape.back() && is_shared(rewriter, own, shape) && (!mask || own_shape == masked_shape)) {
+    if (own && has_matrices && step.operand(rewriter, own).dim(-1) == shape.back() && is_shared(rewriter, own, shape) &&
+        (!mask || own_shape == masked_shape)) {
       mask = mask ? mask + addend_of(rewriter, step) : addend_of(rewriter, step);
       masked_shape = own_shape;
       continue;

@@ -16,7 +16,8 @@ struct ScoreStep {
   Value scores() const { return map->inputs[place]; }
   /// What an input has become in the new graph, with the queries as rows.
   Value operand(Rewriter& rewriter, Value input) const {
-    return is_transposed ? rewriter.builder().move_axis(rewriter[input], input.rank() - 1, input.rank() - 2) : rewriter[input];
+    return is_transposed ? rewriter.builder().move_axis(rewriter[input], input.rank() - 1, input.rank() - 2)
+                         : rewriter[input];
   }
   Shape shape() const {
     Shape shape = map.shape();

@@ -165,7 +165,8 @@ Explanation explain(const Model& model, const ExplainOptions& options) {
   const cuda::KernelListing listing =
       target.is_gpu() ? cuda::list_kernels(plan, options.compile) : list_cpu_kernels(plan);
   list_steps(plan, listing, feed.tensors, explanation);
-  for (const auto& [source, reason] : plan.graph->unfused_attention) explanation.unfused_attention.push_back({nodes_of(plan, {source}).front(), reason});
+  for (const auto& [source, reason] : plan.graph->unfused_attention)
+    explanation.unfused_attention.push_back({nodes_of(plan, {source}).front(), reason});
   const auto turns = [](const Step& next) { return std::holds_alternative<step::Turn>(next.action); };
   explanation.is_one_graph = target.is_gpu() && explanation.readbacks.empty() &&
                              std::ranges::none_of(plan.steps, turns) &&

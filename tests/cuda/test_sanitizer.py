@@ -10,9 +10,15 @@ import pytest
 from operator_cases import i64, model_of, noise, op
 from support import PROGRAM
 
+HALVES = op("Cast", "x", to=onnx.TensorProto.FLOAT16)
+SCORES = op("MatMul", HALVES, op("Transpose", HALVES, perm=[0, 1, 3, 2]))
+CAUSAL = np.triu(np.full((300, 300), -np.inf, np.float16), 1)
+PLANES = op("Transpose", "x", perm=[0, 3, 1, 2])
 CASES = {
     "a cluster that refills its stages": (op("MatMul", "x", noise(8192, 32)), [3, 8192]),
     "a sort that merges runs": (op("TopK", "x", i64([100]), outputs=2), [3, 9000]),
+    "masked attention": (op("MatMul", op("Softmax", op("Add", SCORES, CAUSAL)), HALVES), [2, 9, 300, 64]),
+    "moments": (op("GroupNormalization", PLANES, noise(40), noise(40), num_groups=4), [2, 30, 30, 40]),
 }
 
 

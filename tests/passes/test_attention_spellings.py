@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import steppe
+from bench.architectures.cases import SKELETONS
 from operator_cases import f32, i64, model_of, noise, op
+from skeletons import GRAPHS, without_weights
 from support import check
 
 FEED = {"q": noise(2, 3, 12, 16), "k": noise(2, 3, 12, 16, seed=1), "v": noise(2, 3, 12, 16, seed=2)}
@@ -53,6 +55,18 @@ def test_it_is_fused(name, device):
     kinds = [kernel["kind"] for kernel in plan["kernels"]]
     assert (kinds.count("attention"), kinds.count("matmul"), plan["unfused_attention"]) == (1, 0, [])
     check(model, FEED, device, "tf32", rtol=5e-3, atol=5e-3)
+
+
+EXPORTS = "swin_t deberta_v3 t5_small vit_small whisper_decoder smollm2 distilgpt2 detr segformer_b0 wav2vec2".split()
+HEAVY = ["qwen_prefill", "vae_decoder", "diffusion_unet"]
+
+
+@pytest.mark.parametrize("name", EXPORTS + HEAVY)
+def test_every_softmax_of_a_real_export_is_fused(name, tmp_path):
+    model = without_weights((GRAPHS if name in HEAVY else SKELETONS) / f"{name}.onnx.xz", tmp_path)
+    kernels = steppe.explain(tmp_path / "model.onnx", target="sm_89")["kernels"]
+    softmaxes = [node.op_type for node in model.graph.node].count("Softmax")
+    assert [kernel["kind"] for kernel in kernels].count("attention") == softmaxes > 0
 
 
 def test_the_operator_keeps_halves():

@@ -1,7 +1,5 @@
 """Index arithmetic, whose parts must not overflow however small or large the tensors are."""
 
-import lzma
-import math
 import signal
 import subprocess
 import sys
@@ -11,11 +9,10 @@ import onnx
 import pytest
 
 from bench.architectures.cases import SKELETONS, feeds
-from bench.workloads import recipes
 from operator_cases import i64, is_emulated, noise, ramp
+from skeletons import GRAPHS, without_weights
 from support import ROOT, check, model_from_text, run_program
 
-GRAPHS = ROOT / "tests" / "data" / "graphs"
 QWEN_CACHE = 48
 # Real exports without their weights, and the shapes of their inputs on a server.
 HEAVY = {
@@ -110,23 +107,6 @@ def test_the_cpu_traps_a_wrap_only_when_asked(tmp_path):
     assert done.returncode == -signal.SIGABRT and "an index wrapped on its way to a division" in done.stderr
     assert run_program(*arguments, "--output", tmp_path, env={"STEPPE_TRAP_WRAPS": "0"}).returncode == 0
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), [1] + [0] * 2**16)
-
-
-def without_weights(skeleton, folder):
-    """Planning reads no large weight, so those that the skeleton leaves out all lie in one sparse file."""
-    model = onnx.load_from_string(lzma.decompress(skeleton.read_bytes()))
-    end = 0
-    for tensor in recipes.tensors(model.graph):
-        if tensor.doc_string:
-            length = math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-            tensor.raw_data = b""
-            onnx.external_data_helper.set_external_data(tensor, "weights", end, length)
-            tensor.ClearField("raw_data")
-            end += length
-    with open(folder / "weights", "wb") as weights:
-        weights.truncate(end)
-    (folder / "model.onnx").write_bytes(model.SerializeToString())
-    return model
 
 
 def greatest_index(folder, shapes, chip="sm_90", precision="fp16"):
