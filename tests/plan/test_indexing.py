@@ -1,5 +1,6 @@
 """Index arithmetic, whose parts must not overflow however small or large the tensors are."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 from bench.architectures.cases import SKELETONS, feeds
 from operator_cases import i64, is_emulated, noise, ramp
 from skeletons import GRAPHS, without_weights
-from support import ROOT, check, model_from_text, run_program
+from support import PROGRAM, ROOT, check, model_from_text, run_program
 
 QWEN_CACHE = 48
 # Real exports without their weights, and the shapes of their inputs on a server.
@@ -34,6 +35,26 @@ def reshuffled(times, shape):
 def test_a_chain_of_reshapes_and_transposes(device, times, height, width, is_static):
     model = reshuffled(times, f"1,{height},{width}" if is_static else "B,H,W")
     check(model, {"x0": ramp(1, height, width)}, device, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "reader", "more"),
+    [
+        ("B,H,W", "Neg", []),
+        ("1,7,5", "Neg", []),
+        ("B,H,W", "Softmax", []),
+        ("B,H,W", "MatMul", ["x0"]),
+        ("B,H,W", "NonZero", []),
+    ],
+)
+def test_the_real_nvrtc_compiles_a_long_chain_quickly(shape, reader, more, tmp_path):
+    model = reshuffled(16, shape)
+    model.graph.node.append(onnx.helper.make_node(reader, ["x16", *more], ["y"]))
+    model.graph.output[0].CopyFrom(onnx.helper.make_empty_tensor_value_info("y"))
+    onnx.save(model, tmp_path / "model.onnx")
+    real_nvrtc = os.environ | {"STEPPE_NVRTC": "", "STEPPE_CACHE_DIR": str(tmp_path / "cache")}
+    command = [PROGRAM, "explain", tmp_path / "model.onnx", "--target", "sm_90", "--compile"]
+    assert subprocess.run(command, env=real_nvrtc, capture_output=True, timeout=20).returncode == 0
 
 
 def test_one_element_of_such_a_chain(device):

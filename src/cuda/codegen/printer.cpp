@@ -109,7 +109,7 @@ std::string Printer::expression(Register at) const {
     case Code::kParameter:
       return fmt::format("args.p{}", instruction.immediate);
     case Code::kArgument:
-      return instruction.immediate >= kFirstValue ? fmt::format("values[{}]", instruction.immediate - kFirstValue)
+      return instruction.immediate >= kFirstValue ? fmt::format("lanes.in{}", instruction.immediate - kFirstValue)
                                                   : fmt::format("a{}", instruction.immediate);
     case Code::kRoundTo:
       return fmt::format("round_to({}(), {})", device_type(static_cast<DType>(instruction.immediate)), operands[0]);
@@ -174,7 +174,7 @@ std::string Printer::statement(Register at, std::string_view fetched) const {
     case Code::kFail:
       return fmt::format("  if ({}) report(args.control, {});\n", effect_guard(instruction), instruction.immediate);
     case Code::kResult:
-      return fmt::format("  values[{}] = r{};\n", instruction.immediate, operands[0]);
+      return fmt::format("  lanes.out{} = r{};\n", instruction.immediate, operands[0]);
     case Code::kVariable:
       return fmt::format("  {} r{} = r{};\n", type, at, operands[0]);
     case Code::kAssign:

@@ -9,7 +9,7 @@
 
 namespace steppe::cuda {
 
-/// Arguments from this position on are the elements of `values`.
+/// Arguments from this position on are the members `inN` of `lanes`, and results are its `outN`.
 constexpr int kFirstValue = 8;
 
 /// The name of the type in device code.

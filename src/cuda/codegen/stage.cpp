@@ -59,6 +59,34 @@ Program extract_addends(Program& epilogue, int lanes) {
   return without_dead_code(std::move(addends));
 }
 
+/// `finish` takes any array, but the statements are in a plain function. In a template, NVRTC takes exponential time
+/// over a chain of divisions.
+std::string print_finish(const Program& program, std::string_view statements) {
+  std::string members;
+  std::string reads;
+  std::string writes;
+  for (const Instruction& instruction : program) {
+    if (is_value(instruction)) {
+      members += fmt::format(" {} in{};", device_type(instruction.type), instruction.immediate - kFirstValue);
+      reads += fmt::format("  lanes.in{0} = values[{0}];\n", instruction.immediate - kFirstValue);
+    } else if (instruction.code == Code::kResult) {
+      members += fmt::format(" {} out{};", device_type(program[instruction.operands[0]].type), instruction.immediate);
+      writes += fmt::format("  values[{0}] = lanes.out{0};\n", instruction.immediate);
+    }
+  }
+  return fmt::format(R"(struct Lanes {{{1} }};
+static STEPPE_DEVICE void compute({0}, Lanes& lanes, bool inside) {{
+{2}}}
+template <class Values>
+static STEPPE_DEVICE void finish({0}, Values& values, bool inside = true) {{
+  Lanes lanes;
+{3}  compute(args, a0, a1, a2, columns, cell, lanes, inside);
+{4}}}
+)",
+                     "const Arguments& args, Index a0, Index a1, Index a2, const Columns& columns, const Cell& cell",
+                     members, statements, reads, writes);
+}
+
 }  // namespace
 
 Stack Stack::of(const Shape& shape, int line_axes) {
@@ -111,12 +139,10 @@ std::string print_stage(std::string_view name, const Plan& plan, const Kernel& k
     are_weights = are_weights && (home_of(at) != "columns" || signature.buffers[program[at].immediate].is_weight);
   std::string finish;
   for (Register at = 0; at < program.size(); ++at) finish += printer.statement(at, home_of(at));
-  return fmt::format(
-      "\nstruct {} {{\nstatic constexpr bool kColumnsAreWeights = {};\n{}{}template <class Values>\n"
-      "static STEPPE_DEVICE void finish(const Arguments& args, Index a0, Index a1, Index a2, const Columns& columns,\n"
-      "                                 const Cell& cell, Values& values, bool inside = true) {{\n{}}}\n}};\n",
-      name, are_weights, fetcher("Columns", "columns", "fetch_columns(const Arguments& args, Index a0, Index a2)"),
-      fetcher("Cell", "cell", "fetch(const Arguments& args, Index a0, Index a1, Index a2)"), finish);
+  return fmt::format("\nstruct {} {{\nstatic constexpr bool kColumnsAreWeights = {};\n{}{}{}}};\n", name, are_weights,
+                     fetcher("Columns", "columns", "fetch_columns(const Arguments& args, Index a0, Index a2)"),
+                     fetcher("Cell", "cell", "fetch(const Arguments& args, Index a0, Index a1, Index a2)"),
+                     print_finish(program, finish));
 }
 
 Points vector_points(ProgramWriter& writer, const Stack& stack, int lanes) {

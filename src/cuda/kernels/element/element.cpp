@@ -56,7 +56,7 @@ class ElementRoutine final : public GeneratedRoutine {
     for (std::size_t variant = 0; variant < programs.size(); ++variant) {
       const int early_words = shares_windows && variant == 0 ? kEarlyWordsWhenIdle : kEarlyWords;
       const std::string body =
-          fmt::format("{}  for_each_item<Index>(args.control, {}, [&](Index a0, auto begin) {{\n{}{}  }});\n",
+          fmt::format("{}  for_each_item<Index>(args.control, {}, [&](Index a0, Begin begin) {{\n{}{}  }});\n",
                       is_counted_ ? "  begin_kernel(args.control);\n" : "",
                       is_counted_ ? "measure<Extents, 1>(args).values[0], true" : "args.problem.threads, false",
                       variant == 1 ? "  const Index a1 = take_remainder(a0, args.problem.inner);\n" : "",

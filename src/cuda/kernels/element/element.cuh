@@ -6,16 +6,24 @@
 
 namespace steppe {
 
-/// Shares `count` items among the grid's threads. `body` takes one, and a function to call before it reads anything but
-/// weights.
+/// To call before reading anything but weights. It has a name so that no body need be a generic lambda, in which NVRTC
+/// takes exponential time over a chain of divisions.
+struct Begin {
+  const Control& control;
+  bool is_due;
+
+  STEPPE_DEVICE void operator()() const {
+    if (is_due) begin_kernel(control);
+  }
+};
+
+/// Shares `count` items among the grid's threads. `body` takes one, and a `Begin`.
 template <class Index, class Body>
 STEPPE_DEVICE void for_each_item(const Control& control, Index count, bool has_begun, Body body) {
   const Index first = static_cast<Index>(blockIdx.x) * blockDim.x + threadIdx.x;
 #pragma unroll 1
   for (Index item = first; item < count; item += gridDim.x * blockDim.x) {
-    body(item, [&] {
-      if (!has_begun && item == first) begin_kernel(control);
-    });
+    body(item, Begin{control, !has_begun && item == first});
   }
   end_kernel(control);
 }
