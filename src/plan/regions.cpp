@@ -69,10 +69,15 @@ class Grower {
 
   /// Whether it widens halves for readers that could do so as they load, at half the traffic.
   bool widens_in_vain(Value value) const {
-    const Values& users = users_[value->id];
     return value->is_map(MapOp::kCast) && value.dtype() == DType::kFloat32 && is_half(value->inputs[0].dtype()) &&
-           readers_[value->id] == users.size() &&
-           std::ranges::none_of(users, [](Value user) { return is_anchor(user); });
+           !must_be_stored(value);
+  }
+
+  bool must_be_stored(Value value) const {
+    const Values& users = users_[value->id];
+    return readers_[value->id] != users.size() || std::ranges::any_of(users, [&](Value user) {
+             return is_anchor(user) || (is_rearrangement(user) && must_be_stored(user));
+           });
   }
 
   bool fits(Value next, Value head, Value last_view) const {

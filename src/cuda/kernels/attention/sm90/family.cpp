@@ -16,6 +16,9 @@ namespace {
 /// Fewer scores than this, for each multiprocessor, do not repay the pipeline's start.
 constexpr std::int64_t kLeastScoresPerSm = 6000;
 
+/// A block that has its multiprocessor to itself, as in decoding, gets through this many keys sooner by TMA.
+constexpr int kManyKeys = 512;
+
 /// The most stages that fit, if two of keys and values do.
 std::optional<Sm90AttentionTile> with_stages(Sm90AttentionTile tile, int head_size, int value_size, const Card& card) {
   for (const auto& [query_stages, key_stages] : {std::pair{2, 3}, {2, 2}, {1, 2}}) {
@@ -102,7 +105,9 @@ class Sm90AttentionRoutine final : public Sm80AttentionRoutine {
     const AttentionProblem rows = problem_in(frame, 64);
     if (tiles_.empty() || rows.keys == 0) return -1;
     if (is_forced_) return static_cast<int>(forced_tile() % sources.size()) - first_variant_;
-    if (rows.queries <= 64 || work_items(rows) * 64 * rows.keys < kLeastScoresPerSm * card_.multiprocessors) return -1;
+    const bool is_large =
+        rows.queries > 64 && work_items(rows) * 64 * rows.keys >= kLeastScoresPerSm * card_.multiprocessors;
+    if (!is_large && (rows.keys < kManyKeys || work_items(rows) > card_.multiprocessors)) return -1;
     // A third warpgroup hides more of the softmax, if its rows are not wasted.
     const auto time = [&](const Sm90AttentionTile& tile) {
       return static_cast<double>(divide_up(work_items(problem_in(frame, tile.tile_m())), card_.multiprocessors)) *
@@ -146,11 +151,12 @@ class Sm90AttentionFamily final : public Sm80AttentionFamily {
     for (int axis = kernel.head.rank() - 2; axis-- > 0;) {
       if (kernel.head.dim(axis) != 1) batch_axes.push_back(axis);
     }
+    const bool is_small = kernel.head.dim(-2).range().high <= 64 &&
+                          kernel.head->inputs[prim::Attention::kKeys].dim(-2).range().high < kManyKeys;
     // wgmma takes N-major values only in 16 bits.
     const OperandTraits& operand =
         card_of(plan.target).operand(kernel.head.dtype(), plan.target.precision_of(kernel.head->sources));
-    if (operand.bytes() * kPanelElements != kPanelBytes || batch_axes.size() > kMaxAttentionBatchAxes ||
-        kernel.head.dim(-2).range().high <= 64)
+    if (operand.bytes() * kPanelElements != kPanelBytes || batch_axes.size() > kMaxAttentionBatchAxes || is_small)
       return Sm80AttentionFamily::make_routine(plan, kernel);
     return std::make_unique<Sm90AttentionRoutine>(plan, kernel, batch_axes);
   }
