@@ -31,11 +31,12 @@ def dense_tensors(graph):
 
 
 def fix_decisions(model, feed):
-    """Makes constants of the indices and masks that ONNX Runtime finds, so that every run sees its regions."""
+    """Makes constants of the indices, masks and boxes that ONNX Runtime finds, so that every run sees its regions."""
     deciders = {"TopK", "If", "NonMaxSuppression", "NonZero"}
-    names = [name for node in model.graph.node if node.op_type in deciders for name in node.output]
+    boxes = {node.input[1] for node in model.graph.node if node.op_type == "RoiAlign"}
+    names = sorted(boxes | {name for node in model.graph.node if node.op_type in deciders for name in node.output})
     values = zoo.reference_session(with_outputs(model, names)).run(None, feed)
-    fixed = {name: value for name, value in zip(names, values, strict=True) if value.dtype.kind != "f"}
+    fixed = {name: x for name, x in zip(names, values, strict=True) if x.dtype.kind != "f" or name in boxes}
     for node in model.graph.node:
         node.output[:] = [f"{name}/unused" if name in fixed else name for name in node.output]
     model.graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in fixed.items())
