@@ -228,8 +228,8 @@ struct Attention {
   bool zeroes_nans = false;
   /// The blocks differ from query to query, as a causal mask's do.
   bool masks_by_query = false;
-  /// The function only masks, so that few blocks are likely to need it.
-  bool only_masks = false;
+  /// The mask is large and few blocks are likely to need it, so a cheap one is better computed there than stored.
+  bool computes_mask = false;
 };
 
 /// (q, k). Never computed by itself: see Attention.

@@ -54,9 +54,9 @@ Value states_of(Builder& b, Value mask) {
   const auto integer = [&](std::int64_t value) { return b.scalar(DType::kInt32, static_cast<double>(value)); };
   // One sum counts a block's visible entries in its low bits, and its masked ones above those.
   constexpr std::int64_t kMasked = 2 * kBlock * kBlock;
-  // Stored, or its kernel would go on to store a mark for every entry.
-  const Value least_visible = b.stored(b.reduce(MapOp::kMax, mask, {rank - 1}) - b.scalar(DType::kFloat32, kHidingGap));
-  const Value is_hidden = b.less(mask, least_visible);
+  const Value least_visible = b.reduce(MapOp::kMax, mask, {rank - 1}) - b.scalar(DType::kFloat32, kHidingGap);
+  // Unless it is stored, its kernel goes on to store a mark for every entry, which suits only a mask of one row.
+  const Value is_hidden = b.less(mask, mask.dim(-2) == 1 ? least_visible : b.stored(least_visible));
   const Value is_clear = b.equal(mask, b.scalar(DType::kFloat32, 0));
   const Value marks = b.select(is_hidden, integer(0), integer(1)) + b.select(is_clear, integer(0), integer(kMasked));
 
@@ -104,7 +104,7 @@ Value classify_blocks(Rewriter& rewriter, const std::vector<ScoreStep>& steps, c
   }
   if (!mask) return {};
   attention.masks_by_query = mask.dim(-2) != 1;
-  attention.only_masks = only_masks;
+  attention.computes_mask = only_masks && attention.masks_by_query;
   Value states = states_of(b, mask);
   if (!only_masks) states = b.map(MapOp::kOr, {states, b.scalar(DType::kInt32, prim::Attention::kIsMasked)});
   for (Dim& extent : std::span(masked_shape).last(2)) extent = ceil_div(extent, kBlock);

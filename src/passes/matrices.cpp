@@ -50,9 +50,12 @@ bool is_excitation(Value value) {
 /// thread sums its own results exactly, and memory still sets the pace.
 bool is_shallow(DType dtype, const Dim& depth, const Dim& columns) {
   constexpr std::int64_t kMaxDepth = 8;
+  // A deeper weight of this size is a network's head, such as 32 channels to 2 classes. Its threads would read apart.
   constexpr std::int64_t kMaxWeights = 64;
+  constexpr std::int64_t kMaxDepthOfFewWeights = 16;
   return dtype == DType::kFloat32 && depth.is_constant() &&
-         (depth.offset() <= kMaxDepth || (depth * columns).range().high <= kMaxWeights);
+         (depth.offset() <= kMaxDepth ||
+          (depth.offset() <= kMaxDepthOfFewWeights && (depth * columns).range().high <= kMaxWeights));
 }
 
 class Lowering {

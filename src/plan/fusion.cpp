@@ -220,7 +220,7 @@ class Fuser {
       // A product reads each operand once for every tile along the other one, and fastest if it only copies it.
       const auto* attention = value->as<prim::Attention>();
       inner.is_hot = use.is_hot ||
-                     (attention != nullptr && !(attention->only_masks && i == prim::Attention::kScores)) ||
+                     (attention != nullptr && !(attention->computes_mask && i == prim::Attention::kScores)) ||
                      (value->is<prim::MatMul>() && value->inputs[prim::MatMul::kB]->is_constant);
       std::vector<Use>& uses = uses_[value->inputs[i]->id];
       if (known_uses_.insert(inner.digest().add(value->inputs[i]->id)).second) uses.push_back(inner);

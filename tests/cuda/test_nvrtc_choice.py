@@ -83,7 +83,7 @@ def test_the_search_passes_over_an_nvrtc_that_cannot_serve(from_pip, chip, chose
         "STEPPE_HOST_GPU": chip,
         "STEPPE_HOST_DRIVER": "12090",
         "VIRTUAL_ENV": str(tmp_path / "env"),
-        "LD_LIBRARY_PATH": f"{tmp_path / 'lib'}:{PROGRAM.parents[1] / 'lib'}",  # A bundle's libraries are in the second.
+        "LD_LIBRARY_PATH": f"{tmp_path / 'lib'}:{PROGRAM.parents[1] / 'lib'}",  # The second is a bundle's.
     }
     for command in (["info"], ["compile", "model.onnx", "--target", chip]):
         assert f"{chosen} ({libraries[chosen]})" in run_program(*command, env=machine).stdout

@@ -36,6 +36,13 @@ CASES = {
 }
 
 
+def test_a_narrow_head_keeps_the_tensor_cores():
+    model = model_of([op("Conv", "x", noise(2, 32, 1, 1))], {"x": (np.float32, [1, 32, "H", "W"])}, 21)[0]
+    assert "tf32 wgmma" in [
+        kernel["detail"] for kernel in steppe.explain(model.SerializeToString(), target="sm_90")["kernels"]
+    ]
+
+
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
 def test_coordinates_are_not_rounded(gpu, precision):
     check(model_of(CASES.values(), FEED, 21)[0], FEED, gpu, precision, rtol=2e-6, atol=1e-6)

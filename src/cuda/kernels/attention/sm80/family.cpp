@@ -10,6 +10,8 @@ namespace steppe::cuda {
 namespace {
 
 constexpr int kMaxHeadSize = 512;
+/// With one float32 head of 256, the kernel took twice as long as the separate products and softmax.
+constexpr int kMaxFloat32HeadSize = 128;
 constexpr int kLeastTileN = 16;
 /// Leaves room for three blocks on a multiprocessor of a large chip.
 constexpr int kSharedBudget = 72 * 1024;
@@ -64,9 +66,8 @@ bool Sm80AttentionRoutine::prepare(Frame& frame, const Control& control, Launch&
 
 bool Sm80AttentionFamily::accepts(const Card& card, const OperandTraits& operand, const Dim& head_size,
                                   const Dim& value_size) const {
-  const auto fits = [](const Dim& size) {
-    return size.is_constant() && size.offset() > 0 && size.offset() <= kMaxHeadSize;
-  };
+  const int most = operand.dtype == DType::kFloat32 ? kMaxFloat32HeadSize : kMaxHeadSize;
+  const auto fits = [&](const Dim& size) { return size.is_constant() && size.offset() > 0 && size.offset() <= most; };
   if (!operand.uses_tensor_cores() || !fits(head_size) || !fits(value_size)) return false;
   const AttentionStage stage{.element_bytes = operand.bytes(),
                              .head_size = static_cast<int>(head_size.offset()),
