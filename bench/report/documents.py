@@ -23,7 +23,7 @@ REGION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL
 TABLES: dict[str, Render] = {
     **dict.fromkeys(["heavy", "slow", "workloads", "series", "architectures", "public", "portable", "cpu"], race_table),
     **dict.fromkeys(["hunt", "hunt_check"], hunt_table),
-    **dict.fromkeys(["load", "branches", "threads", "soak", "overhead"], measure_tables),
+    **dict.fromkeys(["attention", "load", "branches", "threads", "soak", "overhead"], measure_tables),
 }
 HEADLINES: dict[str, tuple[str, Render]] = {
     "workloads": ("ResNets, U-Nets, OCR, BERT and detectors", race_headline),

@@ -110,6 +110,9 @@ def race_headline(results: Results) -> str:
     wins = [gain for gain, _ in compared if gain >= 1]
     losses = [f"`{line.case}` ({times(gain)})" for gain, line in compared if gain < 1]
     faults = [f"`{line.case}`" for line in lines if fault(line.ours)]
+    if not compared and not faults:
+        own = [time for line in lines if (time := line.time("steppe"))]
+        return f"Steppe takes {min(own):.3g} to {max(own):.3g} ms. No peer was timed."
     rival = f"the faster of {listed(peers)}" if len(peers) > 1 else "".join(peers) or "any peer"
     margin = f", by {span(wins)}" if wins else ""
     sentences = [f"Against {rival}, Steppe is faster on {len(wins)} of {len(lines)} cases{margin}."]
