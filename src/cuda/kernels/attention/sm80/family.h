@@ -13,7 +13,7 @@ class Sm80AttentionRoutine : public AttentionRoutine {
   bool prepare(Frame& frame, const Control& control, Launch& launch) const override;
 
  protected:
-  /// Its variants come first. If `yields_large_problems` and the rows are aligned, it has only one.
+  /// Its variants come first. If `yields_large_problems`, it has only the one for small problems.
   Sm80AttentionRoutine(const Plan& plan, const Kernel& kernel, bool yields_large_problems);
 
  private:
