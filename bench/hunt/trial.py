@@ -19,6 +19,8 @@ from bench.race.torch_engine import replayed
 from bench.record import Entry
 
 PERIOD = 3  # Milliseconds of calls behind one time.
+QUIET = 0.3  # Milliseconds for a trivial call, if no other process is using the GPU.
+MOST_TRIES = 20
 
 
 def relative_error(got: torch.Tensor, expected: torch.Tensor) -> float:
@@ -111,7 +113,17 @@ class Trial:
             eager = partial(self.program, self.x)
             eager()
             self.calls[engine] = [replayed(eager) if self.device == "cuda" else eager]
-        return {"device": min(steady(call, PERIOD) for call in self.calls[engine] * 2)}
+        times: list[float] = []
+        for _ in range(MOST_TRIES):
+            was_quiet = self.is_quiet()
+            times += [steady(call, PERIOD) for call in self.calls[engine] * 2]
+            if was_quiet and self.is_quiet():
+                break
+        return {"device": min(times)}
+
+    def is_quiet(self) -> bool:
+        """Another worker may be loading an engine. A call then waits milliseconds for that process's time slice."""
+        return self.device != "cuda" or steady(self.is_sound, PERIOD) < QUIET
 
     def is_sound(self) -> bool:
         """Whether the process can still compute. After a fault on the GPU, this raises."""

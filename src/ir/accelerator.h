@@ -15,6 +15,8 @@ struct OperandLayout {
   bool is_dense = false;
   /// Its other strides must be positive.
   bool steps_forward = false;
+  /// They may be 0, but must not be negative for certain.
+  bool avoids_flips = false;
   /// Its start and its other strides must be multiples of this.
   int alignment_bytes = 1;
 };

@@ -47,7 +47,8 @@ class Fingerprint {
   void operator()(const prim::PackedConv& conv) { take(conv.window, conv.groups); }
   void operator()(const OneOf<prim::MatMul, prim::PackedMatMul> auto& product) { take(product.is_convolution); }
   void operator()(const prim::Attention& attention) {
-    take(std::bit_cast<int>(attention.scale), attention.zeroes_nans, attention.masks_by_query, attention.computes_mask);
+    take(std::bit_cast<int>(attention.scale), attention.zeroes_nans, attention.masks_by_query, attention.computes_mask,
+         attention.has_bias);
   }
   void operator()(const prim::Check& check) {
     take(check.condition);

@@ -1,5 +1,7 @@
 #include "ir/plain_views.h"
 
+#include <algorithm>
+
 #include "base/fail.h"
 
 namespace steppe {
@@ -31,6 +33,14 @@ Value stored_in_order(Value x, const Axes& order) {
 Value base_of(Value value) {
   while (value->is<prim::View, prim::Reshape>()) value = value->inputs[0];
   return value;
+}
+
+std::optional<Axes> permutation_of(Value x) {
+  const auto* view = x->as<prim::View>();
+  if (view == nullptr || !view->permutes) return std::nullopt;
+  Axes order;
+  for (const auto& axis : view->axes) order.push_back(axis.source);
+  return std::ranges::is_permutation(order, axis_range(0, x->inputs[0].rank())) ? std::optional(order) : std::nullopt;
 }
 
 int which_half(Value x) {

@@ -2,6 +2,8 @@
 // kernel families, which choose layouts themselves.
 #pragma once
 
+#include <optional>
+
 #include "ir/builder.h"
 
 namespace steppe {
@@ -16,6 +18,9 @@ Value stored_in_order(Value x, const Axes& order);
 
 /// What is left of `value` without its outer Views and Reshapes.
 Value base_of(Value value);
+
+/// The order in which a View that only transposes takes its input's axes.
+std::optional<Axes> permutation_of(Value x);
 
 /// 0 or 1 for a View of the first or second half of a last axis of constant extent, and otherwise -1.
 int which_half(Value x);

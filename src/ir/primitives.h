@@ -237,12 +237,17 @@ struct PackedMatMul {
 ///
 /// An optional int32 input [batch..., m / kBlockSize, n / kBlockSize], rounded up, describes each block of scores.
 /// Unless `kIsVisible` is set there, its weights are zero. Unless `kIsMasked` is, the function changes nothing.
+///
+/// With `has_bias`, a last input [batch..., m, n rounded up to kBiasGroup] is added to `Scores` before the function, in
+/// every block. The keys of each group lie in the order 0 1 8 9 16 17 24 25 2 3 10 11 ..., so that the scores which a
+/// thread holds have their biases side by side.
 struct Attention {
   static constexpr Traits kTraits{"attention", Category::kAnchor};
   enum Operand : std::uint8_t { kQueries, kKeys, kValues, kScores, kBlocks };
   static constexpr int kBlockSize = 64;
   static constexpr int kIsVisible = 1;
   static constexpr int kIsMasked = 2;
+  static constexpr int kBiasGroup = 32;
 
   float scale = 1;  ///< Positive.
   /// A row whose softmax is NaN has weights of zero.
@@ -251,6 +256,7 @@ struct Attention {
   bool masks_by_query = false;
   /// The mask is large and few blocks are likely to need it, so a cheap one is better computed there than stored.
   bool computes_mask = false;
+  bool has_bias = false;
 };
 
 /// (q, k). Never computed by itself: see Attention.

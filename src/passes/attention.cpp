@@ -4,7 +4,7 @@
 #include <cmath>
 #include <optional>
 
-#include "passes/attention_masks.h"
+#include "passes/attention_biases.h"
 
 namespace steppe {
 namespace {
@@ -16,14 +16,6 @@ bool regroups_batch(Value value) {
   if (!value->is<prim::Reshape>()) return false;
   const Value x = value->inputs[0];
   return value.rank() >= 2 && x.rank() >= 2 && value.dim(-1) == x.dim(-1) && value.dim(-2) == x.dim(-2);
-}
-
-std::optional<Axes> permutation_of(Value x) {
-  const auto* view = x->as<prim::View>();
-  if (view == nullptr || !view->permutes) return std::nullopt;
-  Axes order;
-  for (const auto& axis : view->axes) order.push_back(axis.source);
-  return std::ranges::is_permutation(order, axis_range(0, x->inputs[0].rank())) ? std::optional(order) : std::nullopt;
 }
 
 bool transposes_matrices(Value x) {
@@ -115,6 +107,7 @@ class Matcher {
     std::copy_if(path.rbegin(), path.rend(), std::back_inserter(steps),
                  [](const ScoreStep& step) { return step.map->is<prim::Map>(); });
     while (!steps.empty() && fold_into_scale(steps.front(), attention_.scale)) steps.erase(steps.begin());
+    mark_bias(r_, steps, weights);
 
     // With an axis of its own for each group of heads, the keys' broadcast is a stride of 0 rather than a copy.
     Shape batch(value.shape().begin(), value.shape().end() - 2);
@@ -132,7 +125,12 @@ class Matcher {
     const Shape shape = stacked(weights);
     Value result =
         b_.add(prim::Scores{}, {q, k}, steps.empty() ? scores.dtype() : steps.front().scores().dtype(), shape);
+    Value bias;
     for (const ScoreStep& step : steps) {
+      if (step.is_bias) {
+        bias = bias_operand(r_, step, batch);
+        continue;
+      }
       result = b_.cast(result, step.scores().dtype());
       Values operands;
       for (const Value input : step.map->inputs) {
@@ -143,6 +141,8 @@ class Matcher {
     }
     Values inputs{q, k, v, result};
     if (const Value blocks = classify_blocks(r_, steps, weights, batch, attention_)) inputs.push_back(blocks);
+    attention_.has_bias = static_cast<bool>(bias);
+    if (bias) inputs.push_back(bias);
     return b_.cast(b_.reshape(b_.add(attention_, std::move(inputs), *dtype, stacked(value.shape())), value.shape()),
                    value.dtype());
   }

@@ -1,6 +1,7 @@
 #include "passes/attention_masks.h"
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 #include <ranges>
 
@@ -11,6 +12,7 @@ constexpr std::int64_t kBlock = prim::Attention::kBlockSize;
 /// A key is hidden if its mask is this far below the row's greatest, as the least float16 is below 0. Scores that could
 /// make up for that would overflow a half. The gap is relative, so a row that is masked throughout hides nothing.
 constexpr double kHidingGap = 60000;
+constexpr double kMostBias = 1000;
 /// With no more keys, a tile or two holds them all.
 constexpr std::int64_t kFewKeys = 128;
 
@@ -50,10 +52,14 @@ bool is_shared(const Rewriter& r, Value mask, const Shape& shape) {
   return mask.size() != product(shape) || mask->is_constant || mask->is<prim::Input>() || r.users(mask).size() > 1;
 }
 
-/// The ONNX node that makes the mask, or for an input the first that reads it.
-std::vector<int> origin_of(const Rewriter& r, Value mask) {
-  const std::vector<int>& sources = (mask->inputs.empty() ? r.users(mask).front() : mask)->sources;
-  return {sources.begin(), sources.begin() + (sources.empty() ? 0 : 1)};
+/// Whether its elements all come from a weight that is far from hiding anything.
+bool is_bounded(Value x) {
+  while (x->is<prim::View, prim::Reshape, prim::Gather>() || x->is_map(MapOp::kCast)) x = x->inputs[0];
+  const auto* constant = x->as<prim::Constant>();
+  if (constant == nullptr || !is_float(x.dtype())) return false;
+  return std::ranges::all_of(std::views::iota(std::int64_t{0}, constant->tensor.size()), [&](std::int64_t i) {
+    return std::abs(as_double(read_element(constant->tensor.data(), x.dtype(), i))) < kMostBias;
+  });
 }
 
 Value states_of(Builder& b, Value mask) {
@@ -87,6 +93,11 @@ Value states_of(Builder& b, Value mask) {
 
 }  // namespace
 
+std::vector<int> origin_of(const Rewriter& rewriter, Value mask) {
+  const std::vector<int>& sources = (mask->inputs.empty() ? rewriter.users(mask).front() : mask)->sources;
+  return {sources.begin(), sources.begin() + (sources.empty() ? 0 : 1)};
+}
+
 Value classify_blocks(Rewriter& rewriter, const std::vector<ScoreStep>& steps, const Shape& shape, const Shape& batch,
                       prim::Attention& attention) {
   if (shape.back().range().high <= kFewKeys) return {};
@@ -99,6 +110,8 @@ Value classify_blocks(Rewriter& rewriter, const std::vector<ScoreStep>& steps, c
   for (const ScoreStep& step : std::views::reverse(steps)) {
     if (is_neutral(step)) continue;
     const Value own = mask_of(step);
+    if (step.is_bias && is_bounded(own)) continue;
+    if (step.is_bias) only_masks = false;
     const Shape own_shape = step.shape();
     const bool has_matrices = own_shape.size() >= 2 && std::equal(shape.end() - 2, shape.end(), own_shape.end() - 2);
     if (own && has_matrices && step.operand(rewriter, own).dim(-1) == shape.back() && is_shared(rewriter, own, shape) &&

@@ -12,6 +12,8 @@ struct ScoreStep {
   int place = 0;  ///< Of the scores, among its inputs.
   /// It sees the keys as rows, which the builder prefers if an operand is stored that way.
   bool is_transposed = false;
+  /// What it adds is the attention's bias operand, and no part of the score function.
+  bool is_bias = false;
 
   Value scores() const { return map->inputs[place]; }
   /// What an input has become in the new graph, with the queries as rows.
@@ -40,6 +42,9 @@ class ScopedSources {
  private:
   Rewriter& rewriter_;
 };
+
+/// The ONNX node that makes a mask or a bias, or for an input the first that reads it.
+std::vector<int> origin_of(const Rewriter& rewriter, Value mask);
 
 /// The `kBlocks` of an attention whose scores have this `shape` and pass through `steps`, or nothing if they apply no
 /// mask that is worth it. `batch` is their batch axes, regrouped. Sets what `attention` says of its mask.

@@ -116,12 +116,8 @@ class Lowering {
       planar_.insert(value);
       return map->op == MapOp::kCast ? b_.cast(inputs[0], value.dtype()) : b_.map(map->op, inputs);
     }
-    const auto* view = value->as<prim::View>();
-    if (view == nullptr || !view->permutes) return {};
-    Axes order;
-    for (const auto& axis : view->axes) order.push_back(axis.source);
-    const bool is_plain = std::ranges::is_permutation(order, axis_range(0, inputs[0].rank()));
-    return is_plain ? b_.transpose(inputs[0], order) : Value();
+    const auto order = permutation_of(value);
+    return order ? b_.transpose(inputs[0], *order) : Value();
   }
 
   Value convolve(Value x, Value weight, const prim::Conv& conv, const Shape& shape) {
@@ -161,16 +157,8 @@ class Lowering {
     }
     const Value windows = b_.unfold(x, conv.window, b_.scalar(x.dtype(), 0));
     const Shape taps(weight.shape().begin(), weight.shape().end() - 1);
-    if (const auto order = stored_order(x); order && order->back() == rank - 2) {
-      // The channels are first, as in a model's input. Neighbouring threads then take neighbouring pixels.
-      const Value planes = b_.move_axis(windows, rank - 1, 1);
-      Shape filter_shape = joined(Shape(rank, 1), {taps.begin() + 1, taps.end()});
-      filter_shape[1] = taps[0];
-      const Value terms =
-          b_.add(prim::Map{MapOp::kMul}, {planes, plain_reshape(weight, filter_shape)}, x.dtype(), planes.shape());
-      const Value sums = b_.reduce(MapOp::kAdd, terms, axis_range(rank, terms.rank()), /*windowed=*/true);
-      return b_.move_axis(plain_reshape(sums, {planes.shape().begin(), planes.shape().begin() + rank}), 1, rank - 1);
-    }
+    if (const auto order = stored_order(x); order && order->back() != rank - 1 && order->back() != 0)
+      return depthwise_in_planes(windows, plain_reshape(weight, joined(Shape(rank - 1, 1), taps)), *order);
     Axes outputs_last = axis_range(1, rank - 1);
     outputs_last.push_back(0);
     const Value filters = stored_in_order(plain_reshape(weight, taps), outputs_last);
@@ -178,6 +166,22 @@ class Lowering {
         b_.add(prim::Map{MapOp::kMul}, {windows, plain_reshape(filters, joined(Shape(rank - 1, 1), taps))}, x.dtype(),
                windows.shape());
     return plain_reshape(b_.reduce(MapOp::kAdd, terms, axis_range(rank, terms.rank()), /*windowed=*/true), shape);
+  }
+
+  /// A spatial axis is innermost, as in a model's input. Neighbouring threads then take neighbouring pixels.
+  Value depthwise_in_planes(Value windows, Value filters, const Axes& order) {
+    const int rank = static_cast<int>(order.size());
+    Axes with_taps = order;
+    for (const int axis : order) {
+      if (axis != 0 && axis != rank - 1) with_taps.push_back(rank - 1 + axis);
+    }
+    const Value planes = b_.transpose(windows, with_taps);
+    const bool keeps_taps = std::is_sorted(with_taps.begin() + rank, with_taps.end());
+    filters =
+        keeps_taps ? plain_reshape(filters, permuted(filters.shape(), with_taps)) : b_.transpose(filters, with_taps);
+    const Value terms = b_.add(prim::Map{MapOp::kMul}, {planes, filters}, planes.dtype(), planes.shape());
+    const Value sums = b_.reduce(MapOp::kAdd, terms, axis_range(rank, terms.rank()), /*windowed=*/true);
+    return b_.transpose(plain_reshape(sums, {planes.shape().begin(), planes.shape().begin() + rank}), inverse(order));
   }
 
   /// A product whose first operand is a view of the windows. A GPU gathers them as it loads.

@@ -19,6 +19,7 @@ struct Pass {
 constexpr std::array kPasses{
     Pass{"simplify", simplify},
     Pass{"limit_suppression", limit_suppression},
+    Pass{"separate_biases", separate_biases, true},
     Pass{"fuse_attention", fuse_attention, true},
     Pass{"merge_projections", merge_projections, true},
     Pass{"pair_columns", pair_columns, true},

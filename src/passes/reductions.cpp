@@ -15,6 +15,8 @@ constexpr std::int64_t kChunksAlone = 8;
 constexpr std::int64_t kManyResults = 1 << 15;
 /// Up to these results for each item of a batch, whole reductions leave most of a GPU idle.
 constexpr std::int64_t kFewResults = 640;
+/// A sequence that is repeated or padded a few times over is still one.
+constexpr std::int64_t kMostRepeats = 4;
 
 /// The length of the chunks to cut the reduction into, or 0 to leave it whole.
 std::int64_t chunk_length(Value value) {
@@ -28,7 +30,9 @@ std::int64_t chunk_length(Value value) {
   if (length.is_constant()) return chunk;
   // An open length is most likely long when it is an image's area or all of a tensor, and short when it is a
   // sequence's length, or a sum of those. Nor is it worth cutting if the rows are as many as they are long.
-  const auto is_one_extent = [](const Term& term) { return term.coefficient == 1 && term.factors.size() == 1; };
+  const auto is_one_extent = [](const Term& term) {
+    return std::abs(term.coefficient) <= kMostRepeats && term.factors.size() == 1;
+  };
   const bool is_square = std::ranges::count(value.shape(), length) != 0;
   if (reduce.axes.size() > 1 || value.size() == 1 ||
       (!is_square && !std::ranges::all_of(length.terms(), is_one_extent)))

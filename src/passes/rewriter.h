@@ -50,6 +50,8 @@ class Rewriter {
 std::unique_ptr<Graph> simplify(const Graph& graph, const Target& target);
 /// Stops each non-maximum suppression at the last box that anything uses.
 std::unique_ptr<Graph> limit_suppression(const Graph& graph, const Target& target);
+/// Adds an attention's bias before its mask, where the file joins the two into a tensor as large as the scores.
+std::unique_ptr<Graph> separate_biases(const Graph& graph, const Target& target);
 /// Finds softmax(f(q kᵀ)) v.
 std::unique_ptr<Graph> fuse_attention(const Graph& graph, const Target& target);
 /// Makes one product of those that project one tensor to an attention's queries, keys and values, or to shifts that

@@ -37,9 +37,18 @@ struct Use {
   bool is_windowed = false;
   /// Among the data of a gather.
   bool is_gathered = false;
+  /// The kernel's neighbouring threads take elements that are not neighbours here.
+  bool is_transposed = false;
 
   Digest digest() const {
-    return Digest().add(kernel).add(route).add(repeats).add(is_hot).add(is_windowed).add(is_gathered);
+    return Digest()
+        .add(kernel)
+        .add(route)
+        .add(repeats)
+        .add(is_hot)
+        .add(is_windowed)
+        .add(is_gathered)
+        .add(is_transposed);
   }
 };
 
@@ -255,7 +264,7 @@ class Fuser {
     if (any([](const Use& use) { return use.is_hot; })) return false;
     if (is_shared_by_channels(value)) return true;
     if (costs_[value->id].samples && any([&](const Use& use) {
-          return plan_.kernels[use.kernel].kind != Kernel::Kind::kElement || use.is_windowed;
+          return plan_.kernels[use.kernel].kind != Kernel::Kind::kElement || use.is_windowed || use.is_transposed;
         }))
       return false;
     const bool is_single = uses.size() == 1 && !uses[0].repeats;
@@ -342,6 +351,7 @@ class Fuser {
       const auto* view = value->as<prim::View>();
       inner.is_windowed = use.is_windowed || (view != nullptr && slides(*view));
       inner.is_gathered = use.is_gathered || (value->is<prim::Gather>() && i == 0);
+      inner.is_transposed = use.is_transposed || crosses_layouts(value);
       // A product reads each operand once for every tile along the other one, and fastest if it only copies it.
       const auto* attention = value->as<prim::Attention>();
       inner.is_hot = use.is_hot ||

@@ -112,6 +112,8 @@ std::optional<Placement> operand_placement(Value anchor, int input, Value base, 
   const auto aligned = [&](const Expr& elements) {
     return elements.known_factor() * size_of(operand_type(anchor, target)) % layout.alignment_bytes == 0;
   };
+  const auto is_flipped = [](const Expr& stride) { return stride.range().high <= 0 && stride != 0; };
+  if (layout.avoids_flips && std::ranges::any_of(viewed->strides, is_flipped)) return std::nullopt;
   const bool usable = layout.is_dense ? is_dense(*viewed, operand.shape())
                                       : (operand.dim(-1) == 1 || viewed->strides.back() == 1) &&
                                             (!layout.steps_forward || only_steps_forward(operand, base)) &&
@@ -153,7 +155,9 @@ std::vector<bool> find_narrowable(const Graph& graph, const std::vector<Values>&
     for (const Value user : users[node->id]) {
       if (!has_usual_precision(user)) leads[node->id] = false;
       if (is_anchor(user) || user->is<prim::Scores>()) {
-        if (user->is<prim::Attention>() && user->inputs[prim::Attention::kScores] == value) leads[node->id] = false;
+        if (user->is<prim::Attention>() &&
+            std::count(user->inputs.begin() + prim::Attention::kScores, user->inputs.end(), value) != 0)
+          leads[node->id] = false;
         continue;
       }
       const bool is_box = user->is<prim::RoiAlign>() && user->inputs[prim::RoiAlign::kBoxes] == value;

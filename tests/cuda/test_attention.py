@@ -185,6 +185,52 @@ def test_a_bias_beside_the_mask_is_applied_in_every_block(gpu, monkeypatch):
     check(call, [feed], gpu, monkeypatch)
 
 
+TABLE = op("Transpose", op("Gather", random_array((9, 2), seed=5) * 3, "buckets"), perm=[0, 3, 1, 2])
+BIASED = {
+    "joined by a sum": op("Add", TABLE, op("Where", "mask", f32(0), f32(LEAST))),
+    "joined by a choice": op("Where", "mask", TABLE, f32(LEAST)),
+}
+
+
+def biased_operands(size=16, value_size=None, queries=70, keys=290):
+    buckets = np.random.default_rng(0).integers(9, size=(1, queries, keys))
+    mask = visible("left padding", queries, 530)[..., -keys:] & (np.arange(keys) < np.reshape([90, keys], (2, 1, 1, 1)))
+    return operands(2, 2, queries, keys, size, value_size) | {"buckets": buckets, "mask": mask}
+
+
+@pytest.mark.parametrize(
+    ("spelling", "precision", "sizes"),
+    [
+        ("joined by a sum", "fp16", (16, 16)),
+        ("joined by a choice", "fp16", (16, 128)),
+        ("joined by a choice", "tf32", (16, 160)),
+        ("joined by a sum", "fp32", (16, 16)),
+    ],
+)
+def test_a_bias_for_each_head_joined_to_a_mask(gpu, spelling, precision, sizes, monkeypatch):
+    """As in T5. Some queries see no key."""
+    if is_emulated(gpu) and gpu != "cuda:0":
+        pytest.skip("not in an emulated GPU's sample")
+    call = attention(lambda scores: op("Add", scores, BIASED[spelling]))
+    check(call, [biased_operands(*sizes)], gpu, monkeypatch, precision)
+
+
+@pytest.mark.parametrize("spelling", BIASED)
+def test_a_bias_is_stored_once_for_the_whole_batch(spelling):
+    feed = biased_operands()
+    model = model_for(attention(lambda scores: op("Add", scores, BIASED[spelling])), feed)
+    stored = [kernel["output"] for kernel in plan_of(model)]
+    assert "float32[1,2,Q,32*((K+31)/32)]" in stored
+    assert not [output for output in stored if "[2,2,Q,K]" in output or "[2,Q,K,2]" in output]
+
+
+def test_flipped_keys_are_copied_for_hopper_alone():
+    flipped = op("Slice", "k", i64([-1]), i64([-(2**62)]), i64([2]), i64([-1]))
+    model = model_for(attention(k=flipped), operands(2, 2, 70, 90, 16))
+    counts = [len(plan_of(model, target, "tf32")) for target in ("sm_90", "sm_89")]
+    assert counts == [2, 1]
+
+
 def test_hidden_blocks_are_not_read(gpu, monkeypatch):
     feed = operands(2, 2, 290, 530, 16) | {"mask": SPELLINGS["added"][1](visible("padding"))}
     call = attention(SPELLINGS["added"][0])

@@ -29,6 +29,10 @@ struct AttentionOperands {
   long long row_strides[3] = {};
 };
 
+/// A quad has the biases of a group of keys, and each of its threads one vector of them.
+constexpr int kBiasGroup = 32;
+constexpr int kBiasLanes = kBiasGroup / 4;
+
 constexpr int kMostSplits = 64;
 constexpr int kCombiningThreads = 128;
 constexpr int partial_pitch(int value_size) { return (value_size + 1) / 2 * 2; }

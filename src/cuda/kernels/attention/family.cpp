@@ -24,7 +24,7 @@ class Family final : public AttentionFamily {
 
   OperandLayout layout_of(int input) const override {
     using enum prim::Attention::Operand;
-    return {.is_direct = input == kQueries || input == kKeys || input == kValues};
+    return {.is_direct = input == kQueries || input == kKeys || input == kValues, .avoids_flips = has_wgmma_};
   }
 
   int launches_of(const Node& head) const override { return AttentionScratch(head, has_wgmma_).launches(); }

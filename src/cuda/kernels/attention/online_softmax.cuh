@@ -1,6 +1,7 @@
 // One thread's share of an attention's softmax, a tile of keys at a time, as in FlashAttention.
 #pragma once
 
+#include "attention_bias.cuh"
 #include "attention_scheduler.cuh"
 
 namespace steppe {
@@ -47,12 +48,20 @@ class OnlineSoftmax {
     for (int i = 0; i < kRows; ++i) row_max_[i] = minus_infinity();
   }
 
+  /// Issues the loads of a tile's biases, which `update` adds.
+  STEPPE_DEVICE void prefetch(const KeyTile& tile) { bias_.prefetch(args_, batch_, query_, tile.key); }
+
   /// Turns products into weights. Returns whether `rescale` must be applied to the results so far, which is the same
   /// for a whole warp. `columns_of(place, key)` gives the `Score::Columns` of the key at that place in the tile. The
   /// first row of the tile's states is the warp's.
   template <class ColumnsOf>
   STEPPE_DEVICE bool update(Scores& scores, const KeyTile& tile, ColumnsOf columns_of) {
     float scale = p_.scale;
+    if constexpr (Traits::kHasBias) {
+      bias_.for_each(args_, batch_, query_, tile.key,
+                     [&](int i, int j, float bias) { at(scores, i, j) = fmaf(at(scores, i, j), p_.scale, bias); });
+      scale = 1.F;
+    }
     if constexpr (Traits::kBlockSize > 0) {
       if (tile.state(0) != kClearBlock || tile.state(kBlocks - 1) != kClearBlock) {
         apply_blocks(scores, tile, columns_of);
@@ -147,13 +156,16 @@ class OnlineSoftmax {
     return value;
   }
 
+  /// Adding a bias has scaled it already.
+  STEPPE_DEVICE float scaled(float score) const { return Traits::kHasBias ? score : score * p_.scale; }
+
   template <class ColumnsOf>
   STEPPE_DEVICE void apply_score_function(float& score, int i, int j, int first_key, ColumnsOf columns_of) const {
     using Score = typename Traits::Score;
     const int place = Layout::own_key() + Layout::key_offset(j);
     const int query = min(query_ + Layout::kRowStep * i, p_.queries - 1);
     const int key = min(first_key + place, p_.keys - 1);
-    float value[1] = {score * p_.scale};
+    float value[1] = {scaled(score)};
     Score::finish(args_, batch_, query, key, columns_of(place, key), Score::fetch(args_, batch_, query, key), value,
                   key == first_key + place);
     score = value[0];
@@ -177,7 +189,7 @@ class OnlineSoftmax {
       } else {
         const bool is_clear = tile.state(block) == kClearBlock;
         for_each_in_block(
-            [&](float& score, int /*row*/, int /*column*/) { score = is_clear ? score * p_.scale : minus_infinity(); });
+            [&](float& score, int /*row*/, int /*column*/) { score = is_clear ? scaled(score) : minus_infinity(); });
       }
     }
   }
@@ -226,6 +238,7 @@ class OnlineSoftmax {
   float row_max_[kRows];
   float row_sum_[kRows] = {};
   float fades_[kRows];
+  AttentionBias<Traits, kRows, kTileN, Layout> bias_;
 };
 
 }  // namespace steppe

@@ -16,6 +16,8 @@ constexpr std::int64_t kLeastSparedElements = std::int64_t{1024} * 128;
 /// About how much longer a float32 element takes.
 constexpr int kFloat32Cost = 4;
 
+static_assert(kBiasGroup == prim::Attention::kBiasGroup);
+
 }  // namespace
 
 AttentionRoutine::AttentionRoutine(const Plan& plan, const Kernel& kernel, const AttentionScratch& scratch)
@@ -41,7 +43,13 @@ AttentionRoutine::AttentionRoutine(const Plan& plan, const Kernel& kernel, const
 
   support_ = print_offsets(plan, kernel, result);
   support_ += print_score(plan, kernel);
-  const bool has_blocks = inputs.size() > kBlocks;
+  const bool has_blocks = inputs.size() > kBlocks + (attention_.has_bias ? 1U : 0U);
+  if (attention_.has_bias) {
+    const Value bias = inputs.back();
+    bias_bytes = static_cast<int>(size_of(bias.dtype()));
+    support_ += print_input("BiasVectors", plan, kernel, signature, bias, Stack::of(bias.shape(), 1), kBiasLanes);
+    support_ += print_input("BiasElements", plan, kernel, signature, bias, Stack::of(bias.shape(), 1), 1);
+  }
   if (has_blocks)
     support_ +=
         print_input("BlocksStage", plan, kernel, signature, inputs[kBlocks], Stack::of(inputs[kBlocks].shape(), 1), 1);
@@ -54,22 +62,25 @@ AttentionRoutine::AttentionRoutine(const Plan& plan, const Kernel& kernel, const
     is_aligned = is_aligned && is_whole(placement.offset) &&
                  std::all_of(placement.strides.begin(), placement.strides.end() - 1, is_whole);
   }
-  support_ +=
-      fmt::format(R"(
+  support_ += fmt::format(
+      R"(
 struct Traits {{
   using Arguments = steppe::Arguments;
   using Offsets = OffsetsStage;
   using Score = ScoreStage;
   using Blocks = {};
+  using BiasVectors = {};
+  using BiasElements = {};
   using Epilogue = steppe::Epilogue;
   static constexpr OperandType kType = {};
   static constexpr int kHeadSize = {}, kValueSize = {}, kBlockSize = {}, kIsVisible = {}, kIsMasked = {};
-  static constexpr bool kIsAligned = {}, kHasScoreFunction = {}, kZeroesNans = {}, kMaySplit = {};
+  static constexpr bool kIsAligned = {}, kHasBias = {}, kHasScoreFunction = {}, kZeroesNans = {}, kMaySplit = {};
 }};
 )",
-                  has_blocks ? "BlocksStage" : "void", operand.device_name, sizes.head, sizes.value,
-                  has_blocks ? prim::Attention::kBlockSize : 0, prim::Attention::kIsVisible, prim::Attention::kIsMasked,
-                  is_aligned, !inputs[kScores]->is<prim::Scores>(), attention_.zeroes_nans, may_split_);
+      has_blocks ? "BlocksStage" : "void", attention_.has_bias ? "steppe::BiasVectors" : "ScoreStage",
+      attention_.has_bias ? "steppe::BiasElements" : "void", operand.device_name, sizes.head, sizes.value,
+      has_blocks ? prim::Attention::kBlockSize : 0, prim::Attention::kIsVisible, prim::Attention::kIsMasked, is_aligned,
+      attention_.has_bias, !inputs[kScores]->is<prim::Scores>(), attention_.zeroes_nans, may_split_);
 }
 
 int AttentionRoutine::add_variant(std::string_view header, std::string_view members, std::string_view bounds,

@@ -32,9 +32,15 @@ class Sm80Attention {
       for (int step = 0; step < kMmasK; ++step) load_queries(queries_[step], step);
     }
     KeyTiles<Traits, kTileM, kTileN> tiles(args_, work_);
+    // The first keys are seldom hidden, so their loads do not wait for the mask's blocks.
+    stage_tile(work_.first_key, shared_memory());
+    Columns own_columns = fetch_columns({work_.first_key, kMixedBlock});
     KeyTile next = tiles.next();
-    stage_tile(next.key, shared_memory());
-    Columns own_columns = fetch_columns(next);
+    if (Traits::kBlockSize > 0 && next.key != work_.first_key) {
+      cp_async_wait_all();
+      stage_tile(next.key, shared_memory());
+      own_columns = fetch_columns(next);
+    }
     Softmax softmax(args_, work_.batch, first_query_);
 #pragma unroll 1
     for (int side = 0; next.key < work_.end_key; side ^= 1) {
@@ -50,6 +56,7 @@ class Sm80Attention {
         own_columns = fetch_columns(next);
       }
       if (kMaySplit && work_.query + first_row_of_warp() >= p_.queries) continue;  // As in decoding.
+      softmax.prefetch(tile);
       Scores scores = {};
       if constexpr (kKeepsQueries) {
         multiply_keys(scores, stage);

@@ -55,10 +55,10 @@ std::vector<Sm90AttentionTile> attention_tiles_for(const AttentionRoutine& routi
     if (!add({.warpgroups = 2, .tile_n = kTileN})) add({.warpgroups = 1, .tile_n = kTileN});
     return tiles;
   }
-  // The scores, their weights and the results must all fit the registers.
-  int tile_n = routine.sizes.value <= 160 ? 128 : 64;
+  // The scores, their biases, their weights and the results must all fit the registers.
+  int tile_n = routine.sizes.value + 32 * routine.bias_bytes <= 160 ? 128 : 64;
   while (tile_n >= 32 && !add({.warpgroups = 2, .tile_n = tile_n})) tile_n /= 2;
-  if (routine.sizes.value <= 64) add({.warpgroups = 3, .tile_n = 128});
+  if (routine.sizes.value <= 64 && routine.bias_bytes == 0) add({.warpgroups = 3, .tile_n = 128});
   return tiles;
 }
 

@@ -278,6 +278,7 @@ class Sm90Attention {
     Weights weights;
     await(kQ);
     keys = await_keys(work, work.first_key - kTileN, warp / 4);
+    softmax.prefetch(keys.tile);
     multiply_keys(scores, warp / 4);
     wgmma_wait<0>();
     fence(scores);
@@ -288,6 +289,7 @@ class Sm90Attention {
 #pragma unroll 1
     while (!keys.is_last) {
       keys = await_keys(work, keys.tile.key, warp / 4);
+      softmax.prefetch(keys.tile);
       await_turn(warp / 4);
       multiply_keys(scores, warp / 4);
       multiply_values(sums, weights);
