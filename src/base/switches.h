@@ -23,6 +23,8 @@ namespace switches {
 constexpr Switch kCacheDir{"STEPPE_CACHE_DIR"};
 /// The most mebibytes in the default folder of compiled kernels, or 0 for no limit. A named folder has none.
 constexpr Switch kCacheLimit{"STEPPE_CACHE_LIMIT_MB"};
+/// The milliseconds that a batch of kernels should take to compile, at most. With 0, each kernel is compiled alone.
+constexpr Switch kCompileBatch{"STEPPE_COMPILE_BATCH_MS"};
 /// The library to open in place of libcuda.so.1 or nvcuda.dll. Read once in a process.
 constexpr Switch kCudaDriver{"STEPPE_CUDA_DRIVER"};
 /// The NVRTC library to open, with no search. Read once in a process.

@@ -62,4 +62,4 @@ def test_layers_that_differ_in_their_scales_share_their_kernels(tmp_path):
 
     sources = sources_of(2)
     assert sources_of(5) == sources
-    assert any("kIsLong" in source for source in sources)
+    assert any("is_long" in source for source in sources)

@@ -88,5 +88,5 @@ def test_a_volume_with_computed_weights_and_a_long_epilogue_is_compiled(chip, tm
     result = run_program("explain", tmp_path / "model.onnx", "--target", f"sm_{chip}", "--compile", env=real_nvrtc)
     assert result.returncode == 0, result.stderr
     sources = "".join(source.read_text() for source in (tmp_path / "cache").rglob("*.cu"))
-    assert "kIsLong" in sources
+    assert "is_long" in sources
     assert ("Sm90Operands<true, true>" in sources) == (chip == 90)

@@ -87,9 +87,24 @@ void build(std::vector<std::string> command, const std::string& text, const fs::
 
 }  // namespace
 
-const Entry& load_kernel(const Program& program, const std::string& name) {
+KernelText find_kernel(const Program& program, const std::string& name) {
+  const std::string& all = program.source;
+  if (all.find(name) == std::string::npos) refuse(CUDA_ERROR_NOT_FOUND, "no kernel {}", name);
+  const std::string opening = fmt::format("\nnamespace steppe::of_{} {{\n", name);
+  if (all.find(opening) == std::string::npos) {
+    if (all.find("\nnamespace steppe::of_") != std::string::npos) refuse(CUDA_ERROR_NOT_FOUND, "no kernel {}", name);
+    return {all, name};
+  }
+  const std::size_t start = all.find(opening) + opening.size();
+  KernelText kernel{all.substr(start, all.find("}  // namespace steppe::of_", start) - start),
+                    name.substr(0, name.rfind('_'))};
+  kernel.source.replace(kernel.source.rfind(name + "("), name.size(), kernel.name);
+  return kernel;
+}
+
+const Entry& load_kernel(const Program& program, const KernelText& kernel) {
   const std::string text = fmt::format("#include \"cuda_builtins.h\"\n{}\nSTEPPE_EXPORT_KERNEL({}, {})\n",
-                                       program.source, name, launch_bounds(program.source));
+                                       kernel.source, kernel.name, launch_bounds(kernel.source));
   const std::vector<std::string> command = command_for(program);
   std::string key = text + kSystemFlags;
   for (const std::string& word : command) key += word;

@@ -33,7 +33,7 @@ using Modules = Handles<CUmodule, Module>;
 
 struct Function {
   const Module* module = nullptr;
-  std::string name;
+  KernelText text;
   int most_shared_bytes = 48 << 10;
   /// Null until the first launch.
   const Entry* entry = nullptr;
@@ -44,9 +44,9 @@ using Functions = Handles<CUfunction, Function>;
 
 Grid make_grid(const CUDA_KERNEL_NODE_PARAMS& launch) {
   Function& function = *Functions::find(launch.func);
-  require(function.module->chip == &current_chip(), "{} was loaded in another context", function.name);
-  if (!function.entry) function.entry = &load_kernel(function.module->program, function.name);
-  Grid grid{.name = function.name,
+  require(function.module->chip == &current_chip(), "{} was loaded in another context", function.text.name);
+  if (!function.entry) function.entry = &load_kernel(function.module->program, function.text);
+  Grid grid{.name = function.text.name,
             .entry = function.entry,
             .chip = function.module->chip,
             .blocks = {launch.gridDimX, launch.gridDimY, launch.gridDimZ},
@@ -106,9 +106,9 @@ CUresult cuModuleUnload(CUmodule handle) {
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule handle, const char* name) {
   return call([&] {
     Module& module = *Modules::find(handle);
-    if (module.program.source.find(name) == std::string::npos) refuse(CUDA_ERROR_NOT_FOUND, "no kernel {}", name);
+    KernelText text = find_kernel(module.program, name);
     CUfunction& known = module.functions[name];
-    if (!known) known = Functions::add(std::make_shared<Function>(Function{&module, name}));
+    if (!known) known = Functions::add(std::make_shared<Function>(Function{&module, std::move(text)}));
     *function = known;
   });
 }
@@ -135,7 +135,8 @@ CUresult cuOccupancyMaxPotentialClusterSize(int* blocks, CUfunction handle, cons
   return call([&] {
     const Function& function = *Functions::find(handle);
     require(current_chip().capability >= 90, "{} has no clusters", current_chip().name);
-    require(config->sharedMemBytes <= function.most_shared_bytes, "{} is allowed less shared memory", function.name);
+    require(config->sharedMemBytes <= function.most_shared_bytes, "{} is allowed less shared memory",
+            function.text.name);
     *blocks = static_cast<int>(largest_cluster(current_chip()));
   });
 }

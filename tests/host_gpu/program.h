@@ -24,7 +24,17 @@ struct Program {
 std::string pack(const Program& program);
 Program unpack(const void* image);
 
+/// One kernel's source and name.
+struct KernelText {
+  std::string source;
+  std::string name;
+};
+
+/// The kernel as it was before Steppe put it in a batch, so that it is built alone, and once for all batches. Refuses a
+/// name that the program lacks.
+KernelText find_kernel(const Program& program, const std::string& name);
+
 /// Builds the kernel, or finds it in the build folder's cache. It stays loaded.
-const Entry& load_kernel(const Program& program, const std::string& name);
+const Entry& load_kernel(const Program& program, const KernelText& kernel);
 
 }  // namespace steppe::host_gpu

@@ -92,6 +92,8 @@ extern "C" __global__ __launch_bounds__({}) void {}(const __grid_constant__ {} {
                          parts.header, wide_indices_ ? "long long" : "int", parts.members, members, support,
                          parts.bounds, kind, is_indirect ? "Parameter" : "Arguments", parameter_name(),
                          is_indirect ? "  const Arguments& args = *parameter.arguments;\n" : "", parts.body)});
+  constexpr std::size_t kBytesPerMs = 150;
+  sources.back().compile_ms = parts.compile_ms + static_cast<int>(sources.back().text.size() / kBytesPerMs);
 }
 
 void GeneratedRoutine::write_signature(Frame& frame, ArgumentWriter& to) const {

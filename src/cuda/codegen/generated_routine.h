@@ -55,6 +55,8 @@ class GeneratedRoutine : public Routine {
     std::string_view support;  ///< Declarations between `Arguments` and the kernel.
     std::string_view bounds;   ///< For `__launch_bounds__`.
     std::string_view body;
+    /// For `KernelSource::compile_ms`: that of the hand-written code.
+    int compile_ms = 600;
   };
   /// Adds a variant, once the signature is complete.
   void add_source(const SourceParts& parts);

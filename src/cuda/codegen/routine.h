@@ -20,6 +20,8 @@ namespace steppe::cuda {
 struct KernelSource {
   std::string entry;
   std::string text;
+  /// Roughly what it adds to a compilation. It decides only which kernels are compiled together, and in what order.
+  int compile_ms = 0;
 };
 
 /// One launch, ready for the driver.

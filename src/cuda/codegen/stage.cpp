@@ -105,7 +105,7 @@ std::string print_length(const Plan& plan, const Kernel& kernel, const Signature
                          int lanes) {
   constexpr int kMostEffortPerLane = 24;
   const int effort = Printer(plan, kernel, signature, epilogue).effort(depends_on(epilogue, is_value));
-  return effort > kMostEffortPerLane * lanes ? "template <>\nconstexpr bool kIsLong<Epilogue> = true;\n" : "";
+  return effort > kMostEffortPerLane * lanes ? "constexpr bool is_long(Epilogue) { return true; }\n" : "";
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ struct CacheEntry {
 /// Empty unless the cache would write a file of this name.
 std::string key_of_file(const std::filesystem::path& path) {
   const std::filesystem::path extension = path.extension();
-  if (extension != ".cubin" && extension != ".cu" && extension != ".log") return {};
+  if (extension != ".cubin" && extension != ".link" && extension != ".cu" && extension != ".log") return {};
   const std::u8string stem = path.stem().u8string();
   const bool is_key = stem.size() == kCacheKeyLength && stem.find_first_not_of(u8"0123456789abcdef") == stem.npos;
   return is_key ? std::string(stem.begin(), stem.end()) : std::string();

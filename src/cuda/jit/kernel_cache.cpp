@@ -6,8 +6,8 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstring>
 #include <fstream>
+#include <limits>
 #include <sstream>
 #include <string_view>
 #include <unordered_set>
@@ -19,8 +19,8 @@
 #include "base/terminal.h"
 #include "base/text.h"
 #include "cuda/chips.h"
+#include "cuda/jit/batch.h"
 #include "cuda/jit/cache_limit.h"
-#include "cuda/jit/compiler.h"
 #include "steppe/interrupt.h"
 
 namespace steppe::cuda {
@@ -56,17 +56,16 @@ void add_included_headers(std::string_view text, std::vector<Header>& headers) {
   }
 }
 
-std::vector<Header> headers_of(const KernelSource& source) {
+std::vector<Header> headers_of(std::string_view text) {
   std::vector<Header> headers;
-  add_included_headers(source.text, headers);
+  add_included_headers(text, headers);
   return headers;
 }
 
-/// A guess at how long NVRTC will take.
-std::size_t effort_of(const KernelSource& source) {
-  std::size_t length = source.text.size();
-  for (const Header& header : headers_of(source)) length += std::strlen(header.text);
-  return length;
+/// Longer batches would save little more.
+int most_batch_ms() {
+  return static_cast<int>(
+      std::clamp<std::int64_t>(switches::kCompileBatch.number(2000), 0, std::numeric_limits<int>::max()));
 }
 
 fs::path default_folder() {
@@ -114,40 +113,43 @@ KernelCache::KernelCache(int compute_capability, fs::path folder)
 
 std::string KernelCache::key_of(const KernelSource& source) const {
   std::string parts = toolchain_ + hash_of(source.text);
-  for (const Header& header : headers_of(source)) parts += hash_of(header.text);
+  for (const Header& header : headers_of(source.text)) parts += hash_of(header.text);
   return hash_of(parts);
 }
 
-std::vector<std::string> KernelCache::fetch(const std::vector<const KernelSource*>& sources) {
-  struct Missing {
-    std::size_t effort;
-    std::size_t index;
-    std::string key;
-  };
-  std::vector<std::string> cubins(sources.size());
-  std::vector<Missing> missing;
+std::vector<Binary> KernelCache::fetch(const std::vector<const KernelSource*>& sources) {
+  std::vector<Binary> binaries(sources.size());
+  std::vector<const KernelSource*> missing;
+  std::vector<Binary*> places;
   std::unordered_set<std::string> keys;
+  Cubins cubins;
   for (std::size_t i = 0; i < sources.size(); ++i) {
     InterruptCheck::poll();
-    std::string key = key_of(*sources[i]);
+    const std::string key = key_of(*sources[i]);
     keys.insert(key);
-    if (std::optional<std::string> cubin = read(key)) {
-      cubins[i] = std::move(*cubin);
+    if (std::optional<Binary> found = find(*sources[i], key, cubins)) {
+      binaries[i] = std::move(*found);
     } else {
-      missing.push_back({effort_of(*sources[i]), i, std::move(key)});
+      missing.push_back(sources[i]);
+      places.push_back(&binaries[i]);
     }
   }
-  std::sort(missing.begin(), missing.end(), [](const Missing& a, const Missing& b) { return a.effort > b.effort; });
-  if (missing.empty()) return cubins;
+  if (missing.empty()) return binaries;
+
+  const std::vector<std::vector<std::size_t>> batches = divide_into_batches(missing, core_count(), most_batch_ms());
   ProgressLine progress("Compiling " + counted(std::ssize(missing), "kernel"));
-  std::atomic<int> done = 0;
-  for_each_in_parallel(missing.size(), [&](std::size_t i) {
-    cubins[missing[i].index] = compile(*sources[missing[i].index], missing[i].key);
-    progress.advance_to(++done / static_cast<double>(missing.size()));
+  std::atomic<std::size_t> done = 0;
+  for_each_in_parallel(batches.size(), [&](std::size_t i) {
+    std::vector<const KernelSource*> members;
+    for (const std::size_t member : batches[i]) members.push_back(missing[member]);
+    std::vector<Binary> made = compile_batch(members);
+    for (std::size_t j = 0; j < made.size(); ++j) *places[batches[i][j]] = std::move(made[j]);
+    progress.advance_to(static_cast<double>(done += made.size()) / static_cast<double>(missing.size()));
   });
-  compiled_ += static_cast<std::int64_t>(missing.size());
+  compiled_ += std::ssize(missing);
+  for (const Binary& binary : binaries) keys.insert(binary.key);
   if (limit_bytes_ > 0 && !folder_.empty()) prune_cache(folder_, limit_bytes_, keys);
-  return cubins;
+  return binaries;
 }
 
 void KernelCache::fill(const std::vector<const KernelSource*>& sources) {
@@ -162,9 +164,21 @@ void KernelCache::fill(const std::vector<const KernelSource*>& sources) {
   fetch(sources);
 }
 
-std::optional<std::string> KernelCache::read(const std::string& key) const {
+std::optional<Binary> KernelCache::find(const KernelSource& source, const std::string& key, Cubins& cubins) const {
+  if (std::optional<std::string> alone = read(key, ".cubin"))
+    return Binary{key, std::make_shared<const std::string>(std::move(*alone)), source.entry};
+  const std::optional<std::string> link = read(key, ".link");
+  if (!link || link->size() <= kHashLength) return std::nullopt;
+  const auto [batch, is_new] = cubins.try_emplace(link->substr(0, kHashLength));
+  if (std::optional<std::string> cubin = is_new ? read(batch->first, ".cubin") : std::nullopt)
+    batch->second = std::make_shared<const std::string>(std::move(*cubin));
+  if (!batch->second) return std::nullopt;
+  return Binary{batch->first, batch->second, link->substr(kHashLength + 1, link->size() - kHashLength - 2)};
+}
+
+std::optional<std::string> KernelCache::read(const std::string& key, const char* extension) const {
   if (folder_.empty()) return std::nullopt;
-  const fs::path path = folder_ / (key + ".cubin");
+  const fs::path path = folder_ / (key + extension);
   std::error_code error;
   const std::uintmax_t size = fs::file_size(path, error);  // Fails for all but a regular file.
   if (error || size <= kHashLength || size > kMaxEntryBytes) return std::nullopt;
@@ -178,16 +192,42 @@ std::optional<std::string> KernelCache::read(const std::string& key) const {
   return bytes;
 }
 
-std::string KernelCache::compile(const KernelSource& source, const std::string& key) const {
-  Compilation result = run_nvrtc(nvrtc_, source.text, headers_of(source), options_);
+Binary KernelCache::compile(const KernelSource& source) const {
+  const std::string key = key_of(source);
+  Compilation result = compile_and_store(source.text, key);
   const bool has_source = try_to_write(key + ".cu", source.text);
   if (result.cubin.empty()) {
     fail(ErrorKind::kInternal, "internal error: NVRTC rejected the kernel {}{}. Please report this.\n{}", source.entry,
          has_source ? ", whose source is " + quote((folder_ / (key + ".cu")).string()) : "", result.log);
   }
+  return {key, std::make_shared<const std::string>(std::move(result.cubin)), source.entry};
+}
+
+std::vector<Binary> KernelCache::compile_batch(std::span<const KernelSource* const> members) const {
+  if (members.size() == 1) return {compile(*members.front())};
+  const BatchSource batch = join_sources(members);
+  const std::string batch_key = key_of({.text = batch.text});
+  const auto cubin = std::make_shared<const std::string>(compile_and_store(batch.text, batch_key).cubin);
+  std::vector<Binary> binaries;
+  for (std::size_t i = 0; i < members.size(); ++i) {
+    if (cubin->empty()) {
+      binaries.push_back(compile(*members[i]));  // The error then names the kernel at fault.
+      continue;
+    }
+    const std::string key = key_of(*members[i]);
+    const std::string link = fmt::format("{} {}\n", batch_key, batch.entries[i]);
+    try_to_write(key + ".cu", members[i]->text);
+    try_to_write(key + ".link", link + checksum(key, link));
+    binaries.push_back({batch_key, cubin, batch.entries[i]});
+  }
+  return binaries;
+}
+
+Compilation KernelCache::compile_and_store(const std::string& text, const std::string& key) const {
+  Compilation result = run_nvrtc(nvrtc_, text, headers_of(text), options_);
   if (!result.log.empty()) try_to_write(key + ".log", result.log);
-  try_to_write(key + ".cubin", result.cubin + checksum(key, result.cubin));
-  return std::move(result.cubin);
+  if (!result.cubin.empty()) try_to_write(key + ".cubin", result.cubin + checksum(key, result.cubin));
+  return result;
 }
 
 bool KernelCache::try_to_write(const std::string& name, const std::string& bytes) const {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
 #include <string>
 
 #include "base/switches.h"
@@ -30,14 +31,20 @@ class LiveModules {
   std::map<std::pair<int, std::string>, std::weak_ptr<const Module>> modules_;
 };
 
-std::shared_ptr<const Module> load(const Gpu& gpu, const KernelSource& source, const std::string& cubin) {
-  const Driver& api = driver();
+using Handle = std::shared_ptr<const Owned<CUmodule>>;
+
+Handle load_cubin(const Gpu& gpu, const std::string& cubin) {
   CUmodule handle = nullptr;
-  check(api.cuModuleLoadData(&handle, cubin.data()), "load a kernel");
+  check(driver().cuModuleLoadData(&handle, cubin.data()), "load a kernel");
+  return std::make_shared<const Owned<CUmodule>>(own(gpu, handle, driver().cuModuleUnload));
+}
+
+std::shared_ptr<const Module> load_kernel(const Gpu& gpu, const Handle& handle, const std::string& entry) {
+  const Driver& api = driver();
   auto module = std::make_shared<Module>();
-  module->handle = own(gpu, handle, api.cuModuleUnload);
+  module->handle = handle;
   // Under lazy loading it is this call that moves the code to the GPU, so the first launch does not.
-  check(api.cuModuleGetFunction(&module->function, handle, source.entry.c_str()), "find a kernel in its module");
+  check(api.cuModuleGetFunction(&module->function, handle->get(), entry.c_str()), "find a kernel in its module");
 
   const auto set = [&](CUfunction_attribute attribute, int value) {
     check(api.cuFuncSetAttribute(module->function, attribute, value), "set up a kernel");
@@ -63,13 +70,18 @@ Modules load_modules(int device, const std::vector<const KernelSource*>& sources
     modules.push_back(live->find(device, keys.back()));
     if (!modules.back()) missing.push_back(source);
   }
-  const std::vector<std::string> cubins = cache.fetch(missing);
+  const std::vector<Binary> binaries = cache.fetch(missing);
 
   const Gpu& gpu = open_gpu(device);
   const UsingGpu scope(gpu);
+  std::map<std::string, Handle> handles;
   for (std::size_t i = 0, next = 0; i < sources.size(); ++i) {
     InterruptCheck::poll();
-    if (!modules[i]) modules[i] = load(gpu, *sources[i], cubins[next++]);
+    if (modules[i]) continue;
+    const Binary& binary = binaries[next++];
+    Handle& handle = handles[binary.key];
+    if (!handle) handle = load_cubin(gpu, *binary.cubin);
+    modules[i] = load_kernel(gpu, handle, binary.entry);
   }
   live->add(device, keys, modules);
   return modules;

@@ -10,7 +10,8 @@ namespace steppe::cuda {
 
 /// One kernel on a GPU, ready to launch. Sessions that need the same source share it.
 struct Module {
-  Owned<CUmodule> handle;
+  /// The kernels of a batch share it.
+  std::shared_ptr<const Owned<CUmodule>> handle;
   CUfunction function = nullptr;
   int max_shared_bytes = 0;  ///< Dynamic ones.
 };

@@ -41,9 +41,14 @@ STEPPE_DEVICE void evaluate(const Arguments& args, typename Arguments::Index bat
                 Stage::fetch(args, batch, line, position), values);
 }
 
-/// Generated code sets this for an epilogue that would take NVRTC many seconds if it were unrolled across a tile.
+/// Generated code overloads this for an epilogue that would take NVRTC many seconds if it were unrolled across a tile.
+/// A specialisation would not do, since a batch of kernels has a namespace for each.
 template <class Stage>
-constexpr bool kIsLong = false;
+constexpr bool is_long(Stage) {
+  return false;
+}
+template <class Stage>
+constexpr bool kIsLong = is_long(Stage());
 
 /// The extents that a kernel computes for itself, since they may depend on counts. Only after `begin_kernel`.
 template <class Stage, int kCount, class Arguments>

@@ -106,7 +106,8 @@ class ElementRoutine final : public GeneratedRoutine {
           is_counted_ ? "measure<Extents, 1>(args).values[0], true" : "args.problem.threads, false",
           shares_windows && variant == 1 ? "  const Index a1 = take_remainder(a0, args.problem.inner);\n" : "",
           Printer(plan, kernel, signature, programs[variant]).kernel_body(early_words));
-      add_source({"element.cuh", "ElementProblem problem;", support, fmt::to_string(2 * kBlock), body});
+      add_source(
+          {"element.cuh", "ElementProblem problem;", support, fmt::to_string(2 * kBlock), body, /*compile_ms=*/15});
     }
   }
 

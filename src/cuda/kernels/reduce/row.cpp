@@ -252,7 +252,7 @@ class RowRoutine final : public GeneratedRoutine {
         a.group.is_constant() ? to_string(a.group) : "args.problem.group",
         is_counted ? "measure<Extents, 1>(args).values[0], true" : "args.problem.items, false",
         Printer(plan, kernel, signature, program).kernel_body(block <= 256 ? kEarlyWords : 0));
-    add_source({"rows.cuh", "RowProblem problem;", support, fmt::to_string(block), body});
+    add_source({"rows.cuh", "RowProblem problem;", support, fmt::to_string(block), body, /*compile_ms=*/30});
   }
 
   unsigned block_for(std::int64_t group) const { return std::max<unsigned>(kMinBlock, group * inner_); }

@@ -51,6 +51,12 @@ Digest digest_of(const ProblemShape& shape) {
       .add(packed(shape.strides[0], shape.strides[1]));
 }
 
+/// NVRTC's time grows with the accumulators, and faster than the width of one instruction.
+int compile_ms_of(const Sm90Tile& tile) {
+  const int ms = 150 + 4 * tile.accumulators() + tile.tile_n * tile.tile_n / 200;
+  return tile.is_large() ? ms * (tile.defers_epilogue() ? 4 : 3) / 2 : ms;
+}
+
 class MatmulRoutine final : public GeneratedRoutine {
  public:
   MatmulRoutine(const Plan& plan, const Kernel& kernel)
@@ -107,7 +113,8 @@ class MatmulRoutine final : public GeneratedRoutine {
                   .support = support,
                   .bounds = fmt::format("{}, {}", tile.threads(), tile.blocks_per_sm()),
                   .body = fmt::format("  sm90_matmul<{}, Extents, Addends, Epilogue{}>(args, {}.map);\n", config,
-                                      operands, parameter_name())});
+                                      operands, parameter_name()),
+                  .compile_ms = compile_ms_of(tile)});
     }
   }
 
