@@ -63,7 +63,10 @@ def test_every_device_file_is_compiled(chip, precision, tmp_path):
     result = run_program("explain", tmp_path / "model.onnx", *options, env=real_nvrtc)
     assert result.returncode == 0, result.stderr
     sources = list((tmp_path / "cache").rglob("*.cu"))
-    assert all(source.with_suffix(".cubin").stat().st_size > 1000 for source in sources)
+    assert all(source.with_suffix(".cubin").exists() or source.with_suffix(".link").exists() for source in sources)
+    assert all(cubin.stat().st_size > 1000 for cubin in (tmp_path / "cache").rglob("*.cubin"))
+    # A batch that NVRTC rejects leaves only its log, and its kernels are compiled one by one.
+    assert all(log.with_suffix(".cubin").exists() for log in (tmp_path / "cache").rglob("*.log"))
     expected = {file.name for file in KERNELS.rglob("*.cuh")}
     if chip != 90:
         expected = {name for name in expected if not name.startswith("sm90")}

@@ -105,7 +105,7 @@ def test_processes_fill_one_cache_together(folder):
     command = "compile model.onnx --target sm_89 --cache cache".split()
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(lambda _: run_program(*command, cwd=folder).stderr, range(4))) == [""] * 4
-    assert {file.suffix for file in (folder / "cache").iterdir()} == {".cu", ".cubin"}
+    assert {file.suffix for file in (folder / "cache").iterdir()} - {".link"} == {".cu", ".cubin"}
 
 
 def test_outputs_get_files_that_windows_tells_apart(folder):

@@ -1,5 +1,6 @@
 // Several kernels in one compilation. NVRTC spends as long on starting and on a small kernel's headers as on the kernel
-// itself. A kernel's machine code is the same in any batch as it is alone.
+// itself. A kernel's machine code is the same in any batch as it is alone, but for the addresses of the math
+// library's tables.
 #pragma once
 
 #include <cstddef>
