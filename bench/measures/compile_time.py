@@ -2,6 +2,7 @@
 
 Each model is compiled in a fresh process on one core, so compilations end one after another. NAME_qdq is the workload
 NAME as ONNX Runtime's tools quantise it. NAME may also be any other model that the models' folder holds.
+A compilation may be a batch of kernels. With STEPPE_COMPILE_BATCH_MS=0, the slowest one is the slowest kernel.
 """
 
 import os

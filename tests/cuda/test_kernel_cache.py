@@ -242,3 +242,22 @@ def test_a_negative_limit_is_refused(device, monkeypatch):
     monkeypatch.setenv("STEPPE_CACHE_LIMIT_MB", "-1")
     with raises(errors.InvalidArgument, "$STEPPE_CACHE_LIMIT_MB is -1, but must be 0 for no limit, or more"):
         load(device)
+
+
+@pytest.mark.usefixtures("device")
+def test_a_convolution_and_a_product_share_their_wgmma_kernels(folder):
+    weights = {"filters": random_array((32, 32, 1, 1)), "w": random_array((32, 32))}
+    product = model_from_text("g (float[M,32] x) => (y) { y = MatMul(x, w) }", initializers=weights)
+    convolution = model_from_text(
+        """g (float[1,H,W,32] x) => (y) {
+            planar = Transpose<perm=[0,3,1,2]>(x)
+            features = Conv(planar, filters)
+            y = Transpose<perm=[0,2,3,1]>(features)
+        }""",
+        initializers=weights,
+    )
+    counts = []
+    for model in (product, convolution):
+        steppe.compile_kernels(model.SerializeToString(), target="sm_90")
+        counts.append(sum("sm90_matmul" in source.read_text() for source in folder.glob("*.cu")))
+    assert counts[0] == counts[1] > 0

@@ -71,8 +71,9 @@ void GeneratedRoutine::add_source(const SourceParts& parts) {
   for (std::size_t i = 0; i < signature.parameters.size(); ++i) {
     members += fmt::format("  {} p{};\n", device_type(signature.parameters[i].type), i);
   }
+  const std::string entry = parts.entry.empty() ? kind : std::string(parts.entry);
   sources.push_back(
-      {kind, fmt::format(R"(#include "{}"
+      {entry, fmt::format(R"(#include "{}"
 
 namespace steppe {{
 
@@ -89,9 +90,9 @@ extern "C" __global__ __launch_bounds__({}) void {}(const __grid_constant__ {} {
 
 }}  // namespace steppe
 )",
-                         parts.header, wide_indices_ ? "long long" : "int", parts.members, members, support,
-                         parts.bounds, kind, is_indirect ? "Parameter" : "Arguments", parameter_name(),
-                         is_indirect ? "  const Arguments& args = *parameter.arguments;\n" : "", parts.body)});
+                          parts.header, wide_indices_ ? "long long" : "int", parts.members, members, support,
+                          parts.bounds, entry, is_indirect ? "Parameter" : "Arguments", parameter_name(),
+                          is_indirect ? "  const Arguments& args = *parameter.arguments;\n" : "", parts.body)});
   constexpr std::size_t kBytesPerMs = 150;
   sources.back().compile_ms = parts.compile_ms + static_cast<int>(sources.back().text.size() / kBytesPerMs);
 }

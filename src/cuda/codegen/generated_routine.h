@@ -57,6 +57,8 @@ class GeneratedRoutine : public Routine {
     std::string_view body;
     /// For `KernelSource::compile_ms`: that of the hand-written code.
     int compile_ms = 600;
+    /// The kernel's name, if routines of different kinds can have the same code. By default it is the kind.
+    std::string_view entry;
   };
   /// Adds a variant, once the signature is complete.
   void add_source(const SourceParts& parts);

@@ -114,7 +114,8 @@ class MatmulRoutine final : public GeneratedRoutine {
                   .bounds = fmt::format("{}, {}", tile.threads(), tile.blocks_per_sm()),
                   .body = fmt::format("  sm90_matmul<{}, Extents, Addends, Epilogue{}>(args, {}.map);\n", config,
                                       operands, parameter_name()),
-                  .compile_ms = compile_ms_of(tile)});
+                  .compile_ms = compile_ms_of(tile),
+                  .entry = "gemm"});
     }
   }
 
