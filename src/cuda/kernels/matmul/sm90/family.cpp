@@ -51,9 +51,12 @@ Digest digest_of(const ProblemShape& shape) {
       .add(packed(shape.strides[0], shape.strides[1]));
 }
 
-/// NVRTC's time grows with the accumulators, and faster than the width of one instruction.
-int compile_ms_of(const Sm90Tile& tile) {
-  const int ms = 150 + 4 * tile.accumulators() + tile.tile_n * tile.tile_n / 200;
+/// NVRTC's time grows with the accumulators, and faster than the width of one instruction. Generated code is unrolled
+/// across the accumulators.
+int compile_ms_of(const Sm90Tile& tile, std::string_view generated) {
+  constexpr int kPlainBytes = 3500;  // For a bias and a ReLU.
+  const int further_bytes = std::max(static_cast<int>(generated.size()) - kPlainBytes, 0);
+  const int ms = 150 + (4 + further_bytes / 400) * tile.accumulators() + tile.tile_n * tile.tile_n / 200;
   return tile.is_large() ? ms * (tile.defers_epilogue() ? 4 : 3) / 2 : ms;
 }
 
@@ -114,7 +117,7 @@ class MatmulRoutine final : public GeneratedRoutine {
                   .bounds = fmt::format("{}, {}", tile.threads(), tile.blocks_per_sm()),
                   .body = fmt::format("  sm90_matmul<{}, Extents, Addends, Epilogue{}>(args, {}.map);\n", config,
                                       operands, parameter_name()),
-                  .compile_ms = compile_ms_of(tile),
+                  .compile_ms = compile_ms_of(tile, support),
                   .entry = "gemm"});
     }
   }
