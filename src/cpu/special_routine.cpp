@@ -96,6 +96,7 @@ class SpecialRoutine final : public Routine {
                       frame.values.all(result_extents_), state.threads);
         },
         [&](const prim::Suppress&) { publish(suppress(frame, x)); },
+        [](const OneOf<prim::RecurrenceStep, prim::Iterate> auto&) { expect(false, "only a GPU's passes make these"); },
         []<class P>(const P&) { static_assert(!In<P, Category::kSpecial>, "each special primitive needs a case"); });
   }
 

@@ -63,6 +63,9 @@ class Fingerprint {
   void operator()(const prim::Suppress& suppress) { take(suppress.limit); }
   void operator()(const prim::RoiAlign& align) { take(align.samples, align.takes_max); }
   void operator()(const prim::Recurrence& layer) { take(layer.is_lstm, layer.is_reversed); }
+  void operator()(const prim::RecurrenceStep& step) { take(step.layer.is_lstm, step.layer.is_reversed, step.step); }
+  void operator()(const prim::State& state) { take(state.id); }
+  void operator()(const prim::Iterate& loop) { take(loop.states, loop.kept); }
   void operator()(const prim::Moments& moments) { take(moments.groups, std::bit_cast<int>(moments.epsilon)); }
   void operator()(const prim::Scan& scan) { take(static_cast<int>(scan.op), scan.is_exclusive, scan.is_reversed); }
   void operator()(const prim::Fourier& fourier) { take(fourier.is_inverse); }
@@ -124,7 +127,7 @@ Value Builder::add(Primitive primitive, Values inputs, DType dtype, Shape shape,
   for (Dim& dim : shape) dim = assume_at_least(dim, 0);
   Node node{std::move(primitive), std::move(inputs), dtype, std::move(shape), std::move(elements), sources_};
   const bool is_control = node.is_marker() || node.is_in(Category::kTransfer);
-  const bool needs_run = is_control || node.is_effect() || node.is<prim::Input>();
+  const bool needs_run = is_control || node.is_effect() || node.is<prim::Input, prim::State>();
   if (!needs_run && !node.is<prim::Known>()) {
     std::vector<std::vector<Expr>> known_inputs;
     for (const Value input : node.inputs) known_inputs.push_back(input->elements);

@@ -23,9 +23,8 @@ bool is_harmless(const Node& node) {
       [](const prim::Gather& gather) { return std::ranges::count(gather.checked, true) == 0; },
       [](const OneOf<prim::Map, prim::View, prim::Reshape, prim::Pad, prim::Concat, prim::Reduce, prim::Stored,
                      prim::Scores, prim::Sort, prim::Compact, prim::Suppress, prim::Scan> auto&) { return true; },
-      [](const OneOf<prim::Scatter, prim::RoiAlign, prim::Recurrence, prim::Moments, prim::Fourier> auto&) {
-        return false;
-      },
+      [](const OneOf<prim::Scatter, prim::RoiAlign, prim::Recurrence, prim::RecurrenceStep, prim::State, prim::Iterate,
+                     prim::Moments, prim::Fourier> auto&) { return false; },
       [](const In<Category::kLeaf, Category::kTransfer> auto&) { return true; },
       [](const In<Category::kAnchor, Category::kMarker, Category::kHostStep> auto&) { return false; });
 }

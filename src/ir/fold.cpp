@@ -34,7 +34,7 @@ class Folder {
         [&](const prim::Gather& gather) { return gathered(gather, index); },
         [&](const prim::Reduce& reduce) { return reduced(reduce, index); },
         [&](const prim::Scan& scan) { return scanned(scan, index); },
-        [](const OneOf<prim::Input, prim::Constant, prim::Known, prim::Scatter, prim::Scores> auto&) {
+        [](const OneOf<prim::Input, prim::Constant, prim::Known, prim::Scatter, prim::Scores, prim::State> auto&) {
           return std::nullopt;
         },
         [](const NeverFused auto&) { return std::nullopt; });

@@ -150,6 +150,34 @@ struct Recurrence {
   bool is_reversed = false;
 };
 
+/// One step of a Recurrence, on a GPU. It has the same operands, but the weight and the states lie as the kernel reads
+/// them (passes/wide_recurrences.cpp). The result is the next states.
+struct RecurrenceStep {
+  static constexpr Traits kTraits{"recurrence_step", Category::kSpecial};
+  /// The weight and the states come in blocks of this many units, and the states in chunks of this many.
+  static constexpr int kUnits = 8;
+  static constexpr int kChunk = 16;
+  /// The width is padded to a multiple of this.
+  static constexpr int kWidthMultiple = 128;
+  Recurrence layer;
+  Expr step;  ///< How many came before it.
+};
+
+/// (initial) -> [steps, ...]: a loop's carried value before each step. Never computed by itself: see Iterate.
+struct State {
+  static constexpr Traits kTraits{"state", Category::kFusible};
+  int id = 0;  ///< Tells apart those that start alike.
+};
+
+/// (States..., the next value of each..., results...) -> [size]: all steps of a loop, on a GPU. The operands have the
+/// steps as their first axis, and are functions of the States that `find_state_layout` accepts. The elements of the
+/// results lie one after another, and then those that the `kept` states end with.
+struct Iterate {
+  static constexpr Traits kTraits{"iterate", Category::kSpecial};
+  int states = 0;
+  std::vector<int> kept;
+};
+
 /// (x [outer, length, channels]) -> [outer, 2, channels], in float32: for each channel, the mean of its group of
 /// adjacent channels over the length, and then 1 / sqrt(variance + epsilon).
 struct Moments {
@@ -342,7 +370,7 @@ using Primitive =
                  prim::PackedMatMul, prim::Attention, prim::Scores, prim::Readback, prim::Check, prim::Guard,
                  prim::Scatter, prim::Sort, prim::Compact, prim::Suppress, prim::RoiAlign, prim::If, prim::Else,
                  prim::EndIf, prim::Yield, prim::Merge, prim::Loop, prim::Repeat, prim::Carried, prim::Recurrence,
-                 prim::Moments, prim::Scan, prim::Fourier>;
+                 prim::RecurrenceStep, prim::State, prim::Iterate, prim::Moments, prim::Scan, prim::Fourier>;
 
 /// For the handlers of `Node::dispatch`.
 template <class P, class... Primitives>

@@ -65,8 +65,13 @@ class Counter {
         [&](const prim::Recurrence&) {
           return 2 * size(inputs[prim::Recurrence::kProjected]) * extent(inputs[prim::Recurrence::kWeight].dim(1));
         },
-        [](const OneOf<prim::View, prim::Reshape, prim::Pad, prim::Concat, prim::Gather, prim::Scatter, prim::Stored,
-                       prim::Sort, prim::Compact, prim::Suppress, prim::RoiAlign> auto&) { return 0.0; },
+        [&](const prim::RecurrenceStep&) {
+          return 2 * size(inputs[prim::Recurrence::kWeight]) * extent(value.dim(-2));
+        },
+        [](const OneOf<prim::State, prim::Iterate, prim::View, prim::Reshape, prim::Pad, prim::Concat, prim::Gather,
+                       prim::Scatter, prim::Stored, prim::Sort, prim::Compact, prim::Suppress, prim::RoiAlign> auto&) {
+          return 0.0;
+        },
         [](const In<Category::kLeaf, Category::kMarker, Category::kTransfer, Category::kHostStep> auto&) {
           return 0.0;
         });

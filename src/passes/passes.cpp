@@ -19,6 +19,8 @@ struct Pass {
 constexpr std::array kPasses{
     Pass{"simplify", simplify},
     Pass{"limit_suppression", limit_suppression},
+    Pass{"fuse_loops", fuse_loops, true},
+    Pass{"step_wide_recurrences", step_wide_recurrences, false, true},
     Pass{"fuse_attention", fuse_attention, true},
     Pass{"merge_projections", merge_projections, true},
     Pass{"pair_columns", pair_columns, true},

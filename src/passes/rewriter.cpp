@@ -9,7 +9,8 @@ Rewriter::Rewriter(const Graph& from, const Target& target)
       target_(target),
       users_(users_of(from)),
       is_output_(from.nodes.size()),
-      replacements_(from.nodes.size()) {
+      replacements_(from.nodes.size()),
+      is_replaced_(from.nodes.size()) {
   for (const Value output : from.outputs) is_output_[output->id] = true;
   to_->input_names = from.input_names;
   to_->sources = from.sources;
@@ -22,18 +23,23 @@ Rewriter::Rewriter(const Graph& from, const Target& target)
 std::unique_ptr<Graph> Rewriter::apply(const Rule& rule) {
   const std::vector<bool> live = live_nodes(from_);
   for (const Node& node : from_.nodes) {
-    if (!live[node.id]) continue;
+    if (!live[node.id] || is_replaced_[node.id]) continue;
     sources_ = node.sources;
     builder_.set_sources(sources_);
-    Value& replacement = replacements_[node.id] = rule(Value(&node));
+    const Value ruled = rule(Value(&node));
+    if (is_replaced_[node.id]) continue;
+    Value& replacement = replacements_[node.id] = ruled;
     if (replacement) {
-      replacement = builder_.relabel(replacement, node.shape);
+      replacement = builder_.relabel(replacement, definitions_(node.shape));
       builder_.credit(replacement);
       continue;
     }
     Values inputs;
     for (const Value input : node.inputs) inputs.push_back((*this)[input]);
-    replacement = builder_.add(node.primitive, std::move(inputs), node.dtype, node.shape, node.elements);
+    Primitive primitive = definitions_(node.primitive);
+    if (const auto* check = std::get_if<prim::Check>(&primitive); check != nullptr && check->condition == 1) continue;
+    replacement = builder_.add(std::move(primitive), std::move(inputs), node.dtype, definitions_(node.shape),
+                               definitions_(node.elements));
   }
   for (const Value input : from_.inputs) to_->inputs.push_back((*this)[input]);
   for (const Value output : from_.outputs) to_->outputs.push_back((*this)[output]);
@@ -45,6 +51,11 @@ Value Rewriter::copy_constant(Value old) {
   Values inputs;
   for (const Value input : old->inputs) inputs.push_back(copy_constant(input));
   return builder_.add(old->primitive, std::move(inputs), old.dtype(), old.shape(), old->elements);
+}
+
+void Rewriter::replace(Value old, Value replacement) {
+  replacements_[old->id] = replacement;
+  is_replaced_[old->id] = true;
 }
 
 Value Rewriter::only_user(Value old) const {

@@ -6,6 +6,7 @@
 
 #include "ir/builder.h"
 #include "ir/plain_views.h"
+#include "ir/substitution.h"
 #include "ir/target.h"
 
 namespace steppe {
@@ -32,6 +33,11 @@ class Rewriter {
   Value only_user(Value old) const;
   /// The nodes added from now on stand for these old ones as well as for the current one.
   void absorb(const Values& old);
+  /// Settles the current node or a later one, which no rule will then see. Without a `replacement`, it is left out.
+  void replace(Value old, Value replacement = {});
+  /// The nodes that are copied from now on have `value` in place of `symbol`.
+  void define(const Expr& symbol, const Expr& value) { definitions_.define(symbol, value); }
+  Substitution& definitions() { return definitions_; }
 
  private:
   const Graph& from_;
@@ -41,6 +47,8 @@ class Rewriter {
   std::unique_ptr<Graph> to_ = std::make_unique<Graph>();
   Builder builder_{*to_};
   Values replacements_;
+  std::vector<bool> is_replaced_;
+  Substitution definitions_;
   std::vector<int> sources_;
 };
 
@@ -50,6 +58,10 @@ class Rewriter {
 std::unique_ptr<Graph> simplify(const Graph& graph, const Target& target);
 /// Stops each non-maximum suppression at the last box that anything uses.
 std::unique_ptr<Graph> limit_suppression(const Graph& graph, const Target& target);
+/// Turns a loop into work on all its iterations at once, and a kernel that takes the carried values through them.
+std::unique_ptr<Graph> fuse_loops(const Graph& graph, const Target& target);
+/// Makes a loop of one launch a step of each recurrent layer that is too wide for one cluster.
+std::unique_ptr<Graph> step_wide_recurrences(const Graph& graph, const Target& target);
 /// Finds softmax(f(q kᵀ)) v.
 std::unique_ptr<Graph> fuse_attention(const Graph& graph, const Target& target);
 /// Makes one product of those that project one tensor to an attention's queries, keys and values, or to shifts that

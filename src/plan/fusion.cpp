@@ -118,7 +118,7 @@ class Fuser {
         roles_(graph_.nodes.size()),
         region_(graph_.nodes.size(), -1),
         costs_(graph_.nodes.size()),
-        holds_scores_(find_score_nodes(graph_)),
+        is_unstorable_(find_unstorable_nodes(graph_)),
         is_in_loop_(find_loop_bodies(graph_)),
         uses_(graph_.nodes.size()) {}
 
@@ -214,7 +214,7 @@ class Fuser {
       return user->is_map(MapOp::kCast) && is_half(value.dtype()) && is_shared(user);
     };
     return value->is<prim::Map, prim::Concat>() && !value->is_constant && region_[value->id] < 0 &&
-           !holds_scores_[value->id] && (is_shared(value) || std::ranges::any_of(users_[value->id], widens));
+           !is_unstorable_[value->id] && (is_shared(value) || std::ranges::any_of(users_[value->id], widens));
   }
 
   /// Whether a kernel that cannot transpose would read through it.
@@ -243,7 +243,7 @@ class Fuser {
 
   bool may_inline(Value value) const {
     const std::vector<Use>& uses = uses_[value->id];
-    if (holds_scores_[value->id]) return true;
+    if (is_unstorable_[value->id]) return true;
     const auto any = [&](auto predicate) { return std::any_of(uses.begin(), uses.end(), predicate); };
     if (value->is_constant && any([&](const Use& use) { return !plan_.kernels[use.kernel].is_setup; })) {
       const auto* view = value->as<prim::View>();
@@ -372,7 +372,7 @@ class Fuser {
   std::vector<Role> roles_;
   std::vector<int> region_;
   std::vector<Cost> costs_;
-  std::vector<bool> holds_scores_;
+  std::vector<bool> is_unstorable_;
   std::vector<bool> is_in_loop_;
   std::vector<std::vector<Use>> uses_;
   /// Of the indices at which pictures are sampled.

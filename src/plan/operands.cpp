@@ -41,7 +41,7 @@ bool accumulates(const Node& node) { return node.is<prim::Scatter>() && node.as<
 /// Operations whose result is far more sensitive to rounding than their operand.
 bool magnifies_rounding(const Node& node) {
   const auto* map = node.as<prim::Map>();
-  if (map == nullptr) return node.is<prim::Fourier>();
+  if (map == nullptr) return node.is<prim::Fourier, prim::Iterate>();
   switch (map->op) {
     case MapOp::kFloor:
     case MapOp::kCeil:
@@ -131,7 +131,7 @@ std::vector<bool> find_narrowable(const Graph& graph, const std::vector<Values>&
   std::vector<bool> is_sum(count);
   for (const Node& node : graph.nodes) {
     is_activation[node.id] = is_anchor(Value(&node));
-    is_sum[node.id] = node.is<prim::Moments, prim::Scan, prim::Fourier>() ||
+    is_sum[node.id] = node.is<prim::Moments, prim::Iterate, prim::Scan, prim::Fourier>() ||
                       (node.is<prim::Reduce>() && !node.as<prim::Reduce>()->windowed);
     for (const Value input : node.inputs) {
       if (is_activation[input->id]) is_activation[node.id] = true;
@@ -145,7 +145,8 @@ std::vector<bool> find_narrowable(const Graph& graph, const std::vector<Values>&
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
     const Value value(&*node);
     if (target.precision_of(node->sources) != target.precision) leads[node->id] = false;
-    if (node->dtype != DType::kFloat32 || node->is<prim::Readback, prim::Carried>() || accumulates(*node))
+    if (node->dtype != DType::kFloat32 || node->is<prim::Readback, prim::Carried, prim::RecurrenceStep>() ||
+        accumulates(*node))
       leads[node->id] = false;
     const auto has_usual_precision = [&](Value user) { return target.precision_of(user->sources) == target.precision; };
     const bool is_narrow_stream = leads[node->id] && is_between_norms(value, users, leads) &&

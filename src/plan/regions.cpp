@@ -6,6 +6,7 @@
 #include "ir/stored_order.h"
 #include "plan/column_pairs.h"
 #include "plan/indexing.h"
+#include "plan/iterated_nodes.h"
 #include "steppe/interrupt.h"
 
 namespace steppe {
@@ -17,7 +18,7 @@ constexpr std::int64_t kMaxUnrolledTaps = 128;
 class Grower {
  public:
   Grower(const Graph& graph, const std::vector<Values>& users)
-      : graph_(graph), users_(users), claimed_(find_score_nodes(graph)), readers_(graph.nodes.size()) {
+      : graph_(graph), users_(users), claimed_(find_unstorable_nodes(graph)), readers_(graph.nodes.size()) {
     for (const Node& node : graph.nodes) readers_[node.id] = static_cast<int>(users[node.id].size());
     for (const Value output : graph.outputs) ++readers_[output->id];
   }
@@ -127,13 +128,15 @@ bool is_looped_window(Value value) {
   return std::ranges::all_of(taps, fits) && !fits(product(taps));
 }
 
-std::vector<bool> find_score_nodes(const Graph& graph) {
+std::vector<bool> find_unstorable_nodes(const Graph& graph) {
   std::vector<bool> found(graph.nodes.size());
   for (const Node& node : graph.nodes) {
     const bool follows =
         std::any_of(node.inputs.begin(), node.inputs.end(), [&](Value input) { return found[input->id]; });
     found[node.id] = node.is<prim::Scores>() || (follows && node.is<prim::Map>());
   }
+  const std::vector<bool> is_iterated = find_iterated_nodes(graph);
+  std::transform(found.begin(), found.end(), is_iterated.begin(), found.begin(), std::logical_or());
   return found;
 }
 

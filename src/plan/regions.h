@@ -9,8 +9,9 @@ namespace steppe {
 /// A reduction over a large window of several axes. A GPU's thread spells out one axis, in a loop over the others.
 bool is_looped_window(Value value);
 
-/// For each node, whether it is on the way from a Scores to its Attention, which alone can compute it.
-std::vector<bool> find_score_nodes(const Graph& graph);
+/// For each node, whether it is on the way from a Scores to its Attention, which alone can compute it, or
+/// belongs likewise to an Iterate.
+std::vector<bool> find_unstorable_nodes(const Graph& graph);
 
 /// The special kernels, and the anchor and row kernels, each with as many of the nodes that follow as leave it a single
 /// result. Only the kind, head, root, reductions, views and members are set.

@@ -11,8 +11,9 @@ from support import ROOT, model_from_text, run_program
 KERNELS = ROOT / "src/cuda/kernels"
 EVERY_KIND = """
 g (float[1,16,12,12] image, float[2,72,32] tokens, float[1,40,4] boxes, float[1,1,40] scores, float[L] many,
-   float[M,136] memory) =>
-  (regions, attended, recalled, top, places, kept, found, states, gated, chosen, sums, spectra, blurred)
+   float[M,136] memory, float[M,20,4] few_tokens) =>
+  (regions, attended, recalled, top, places, kept, found, states, gated, chosen, sums, spectra, blurred,
+   wide_states, peaks)
   <int64[1] zero = {0}, int64[1] forty = {40}, int64 first = {0}, float half = {0.5}> {
     features = Conv<pads=[1,1,1,1]>(image, filters)
     normal = InstanceNormalization(features, channels, channels)
@@ -35,6 +36,13 @@ g (float[1,16,12,12] image, float[2,72,32] tokens, float[1,40,4] boxes, float[1,
     positive = Greater(many, half)
     found = NonZero(positive)
     states = LSTM<hidden_size=16>(tokens, input_weights, state_weights)
+    wide_states = GRU<hidden_size=513, linear_before_reset=1>(few_tokens, wide_input_weights, wide_state_weights)
+    image_rows = Squeeze(image, zero)
+    last, peaks = Scan(channels, image_rows) <num_scan_inputs=1, body = step (float[] h, float[] x) => (n, peak) {
+        row = ReduceSum<keepdims=0>(x)
+        scaled = Mul(h, row)
+        n = Softmax(scaled)
+        peak = ReduceMax(n) }>
     sums = CumSum(many, first)
     signal = Unsqueeze(many, zero)
     spectra = STFT(signal, forty, channels)
@@ -57,6 +65,7 @@ def included_by(text):
 def test_every_device_file_is_compiled(chip, precision, tmp_path):
     weights = {"filters": noise(16, 16, 3, 3), "input_weights": noise(1, 64, 32), "state_weights": noise(1, 64, 16)}
     weights |= {"channels": noise(16), "large_filters": noise(16, 1, 9, 9)}
+    weights |= {"wide_input_weights": noise(1, 1539, 4), "wide_state_weights": noise(1, 1539, 513)}
     onnx.save(model_from_text(EVERY_KIND, initializers=weights), tmp_path / "model.onnx")
     options = ["--target", f"sm_{chip}", "--precision", precision, "--compile"]
     real_nvrtc = {"STEPPE_NVRTC": "", "STEPPE_CACHE_DIR": str(tmp_path / "cache")}

@@ -7,7 +7,7 @@ import pytest
 import steppe
 from operator_cases import Table, i32, model_of, noise, op
 from steppe import errors
-from support import assert_close, onnxruntime_outputs, open_session, raises, run
+from support import assert_close, check, onnxruntime_outputs, open_session, raises, run
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 WIDTH = 6
@@ -78,6 +78,20 @@ def test_operators_match_the_reference(device, name):
     TABLES[name].check(device, emulated_cases=1)
 
 
+def usual_layer(name, width, direction):
+    count, gates = 1 + (direction == "bidirectional"), GATES[name] * width
+    weights = [noise(count, gates, 5) / 2, noise(count, gates, width) / width**0.5, noise(count, 2 * gates)]
+    states = ["state", op("Neg", "state")] if name == "LSTM" else ["state"]
+    attributes = {"hidden_size": width, "direction": direction, "linear_before_reset": 1 if name == "GRU" else None}
+    call = op(name, "x", *weights, LENGTHS, *states, outputs=1 + len(states), **attributes)
+    table = Table(INPUTS | {"state": f"{count} N {width}"}, [call], [{"T": 7, "N": 5}, {"T": 1, "N": 18}], atol=1e-4)
+    return table, model_of([call], table.declared({}), 21)[0]
+
+
+def kernel_kinds(model, target):
+    return [kernel["kind"] for kernel in steppe.explain(model.SerializeToString(), target=target)["kernels"]]
+
+
 # From one block with its whole weight in shared memory, to a cluster with uneven shares that streams some of it.
 @pytest.mark.parametrize(
     ("name", "width", "direction"),
@@ -91,16 +105,30 @@ def test_operators_match_the_reference(device, name):
     ],
 )
 def test_a_usual_layer_is_one_kernel(device, name, width, direction):
-    count, gates = 1 + (direction == "bidirectional"), GATES[name] * width
-    weights = [noise(count, gates, 5) / 2, noise(count, gates, width) / width**0.5, noise(count, 2 * gates)]
-    states = ["state", op("Neg", "state")] if name == "LSTM" else ["state"]
-    attributes = {"hidden_size": width, "direction": direction, "linear_before_reset": 1 if name == "GRU" else None}
-    call = op(name, "x", *weights, LENGTHS, *states, outputs=1 + len(states), **attributes)
-    table = Table(INPUTS | {"state": f"{count} N {width}"}, [call], [{"T": 7, "N": 5}, {"T": 1, "N": 18}], atol=1e-4)
+    table, model = usual_layer(name, width, direction)
     table.check(device)
-    model = model_of([call], table.declared({}), 21)[0].SerializeToString()
-    plan = steppe.explain(model, target="cpu" if device == "cpu" else "sm_90")
-    assert [kernel["kind"] for kernel in plan["kernels"]].count("recurrence") == 1
+    assert kernel_kinds(model, "cpu" if device == "cpu" else "sm_90").count("recurrence") == 1
+
+
+# The batches take one, two and four tiles of the step's kernel, and then a matrix kernel.
+@pytest.mark.parametrize(
+    ("name", "width", "direction", "precision", "batches"),
+    [
+        ("GRU", 515, "reverse", "tf32", [3]),
+        ("LSTM", 513, "bidirectional", "fp32", [2]),
+        *(
+            pytest.param(*case, precision, [1, 16, 17, 50, 65], marks=pytest.mark.large)
+            for case in [("GRU", 1024, "forward"), ("LSTM", 1100, "bidirectional"), ("GRU", 2500, "reverse")]
+            for precision in ["fp32", "tf32", "fp16"]
+        ),
+    ],
+)
+def test_a_wide_layer_is_one_kernel_a_step(device, name, width, direction, precision, batches):
+    table, model = usual_layer(name, width, direction)
+    feeds = [table.feed({"T": 3 if len(batches) == 1 else 20, "N": batch}) for batch in batches]
+    session = check(model, feeds, device, precision, atol=1e-4 if precision == "fp32" else 1e-2)
+    assert kernel_kinds(model, "sm_90").count("recurrence_step") == 1
+    assert session.run(None, table.feed({"T": 0, "N": 2}))[0].size == 0
 
 
 @pytest.mark.parametrize("name", GATES)

@@ -70,13 +70,17 @@ class SpecialRoutine : public GeneratedRoutine {
   void add_result(const Stack& stack, int lanes) {
     support_ += print_epilogue(plan_, kernel_, signature, stack, lanes);
   }
+  void add_support(std::string_view code) { support_ += code; }
   /// `members` follow the problem in the kernel's arguments.
   void add_kernel(std::string_view header, const std::string& call, std::string_view members = "") {
-    add_source({header, fmt::format("SpecialProblem problem;{}", members), support_, fmt::to_string(block_),
-                fmt::format("  {};\n", call)});
+    const std::string bounds = fmt::to_string(block_) + (blocks_per_sm_ > 0 ? fmt::format(", {}", blocks_per_sm_) : "");
+    add_source(
+        {header, fmt::format("SpecialProblem problem;{}", members), support_, bounds, fmt::format("  {};\n", call)});
   }
 
   unsigned cluster_ = 1;
+  /// The compiler leaves registers for this many blocks on a multiprocessor; 0 lets it choose.
+  int blocks_per_sm_ = 0;
 
  private:
   const Plan& plan_;

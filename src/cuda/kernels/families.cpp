@@ -26,8 +26,10 @@ const KernelFamily& family_of(const Node& head, const Card& card) {
       [](const prim::Compact&) { return &compact_family(); }, [](const prim::Suppress&) { return &suppress_family(); },
       [](const prim::RoiAlign&) { return &roi_align_family(); },
       [](const prim::Recurrence&) { return &recurrence_family(); },
-      [](const prim::Moments&) { return &moments_family(); }, [](const prim::If&) { return &branch_family(); },
-      [](const prim::Scan&) { return &scan_family(); }, [](const prim::Fourier&) { return &fourier_family(); },
+      [](const prim::RecurrenceStep&) { return &recurrence_step_family(); },
+      [](const prim::Iterate&) { return &iterate_family(); }, [](const prim::Moments&) { return &moments_family(); },
+      [](const prim::If&) { return &branch_family(); }, [](const prim::Scan&) { return &scan_family(); },
+      [](const prim::Fourier&) { return &fourier_family(); },
       [](const prim::Conv&) { return nullptr; },  // `lower_matrices` leaves none.
       [](const In<Category::kLeaf, Category::kFusible, Category::kMarker, Category::kTransfer,
                   Category::kHostStep> auto&) { return nullptr; });

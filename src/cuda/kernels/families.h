@@ -15,6 +15,8 @@ const KernelFamily& compact_family();
 const KernelFamily& suppress_family();
 const KernelFamily& roi_align_family();
 const KernelFamily& recurrence_family();
+const KernelFamily& recurrence_step_family();
+const KernelFamily& iterate_family();
 const KernelFamily& moments_family();
 const KernelFamily& scan_family();
 const KernelFamily& fourier_family();

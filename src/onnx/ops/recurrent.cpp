@@ -7,9 +7,6 @@
 namespace steppe::onnx {
 namespace {
 
-/// Beyond this, a step's product is work for the whole chip, and a launch for each step costs little beside it.
-constexpr std::int64_t kWidestRecurrence = 512;
-
 using Activation = std::function<Value(Value)>;
 
 /// Hands out the entries of activation_alpha or activation_beta, to those activations that take one.
@@ -185,8 +182,7 @@ bool fits_recurrence(OnnxNode& node, const Kind& kind, const Layer& layer) {
     usual.insert(usual.end(), kind.activations.begin(), kind.activations.end());
   const bool is_plain = (!node.has("activations") || node.texts("activations") == usual) && !node.has("clip") &&
                         !node.has("activation_alpha") && !node.has("activation_beta") && !node.optional_input(7);
-  return kind.is_usual && is_plain && layer.x.dtype() == DType::kFloat32 && layer.width.is_constant() &&
-         layer.width.offset() <= kWidestRecurrence;
+  return kind.is_usual && is_plain && layer.x.dtype() == DType::kFloat32 && layer.width.is_constant();
 }
 
 LayerResults run_as_recurrence(Builder& b, const Kind& kind, const Layer& layer) {
