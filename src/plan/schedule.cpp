@@ -158,15 +158,25 @@ class StepList {
     const auto& turn = std::get<step::Turn>(steps_[closer].action);
     if (!turn.counts.empty()) return;
     std::vector<std::vector<step::Launch*>> groups;
+    bool reads_table = false;
     for (std::size_t at = opener + 1; at < closer; ++at) {
       if (std::holds_alternative<step::Check>(steps_[at].action)) continue;
+      // Such a readback waits only the first time.
+      if (const auto* readback = std::get_if<step::Readback>(&steps_[at].action);
+          readback != nullptr && !readback->places.empty()) {
+        reads_table = true;
+        continue;
+      }
       auto* launch = std::get_if<step::Launch>(&steps_[at].action);
       if (launch == nullptr) return;
       if (!launch->independent) groups.emplace_back();
       groups.back().push_back(launch);
     }
-    // One launch in each iteration must wait, since memory is reused only after a wait.
-    if (groups.size() < 2) return;
+    if (groups.size() == 1 &&
+        std::ranges::all_of(groups[0], [&](const step::Launch* launch) { return only_appends(launch->kernel, turn); }))
+      groups[0].front()->independent = true;
+    // Otherwise one launch in each iteration must wait, since memory is reused only after a wait.
+    if (groups.size() < 2 || reads_table) return;
 
     std::unordered_set<int> unfinished;
     for (const step::Launch* launch : groups.back()) {
@@ -186,6 +196,16 @@ class StepList {
         return;
     }
     groups.front().front()->independent = true;
+  }
+
+  /// Whether a kernel of a loop's body needs no earlier iteration, and no memory but the end of what the loop appends
+  /// to.
+  bool only_appends(int index, const step::Turn& turn) const {
+    const Kernel& kernel = plan_.kernels[index];
+    return kernel.scratch < 0 &&
+           std::ranges::find_first_of(traffic_.reads[index], turn.states) == traffic_.reads[index].end() &&
+           std::ranges::all_of(kernel.stores,
+                               [&](const Placement& store) { return plan_.buffers[store.buffer].extends >= 0; });
   }
 
   int add_chooser(Value branch) {

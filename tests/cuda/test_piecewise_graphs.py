@@ -42,6 +42,11 @@ RECURRENCE = model_from_text(
 )
 
 
+@pytest.fixture(autouse=True)
+def loops_stay_with_the_host(monkeypatch):
+    monkeypatch.setenv("STEPPE_SKIP_PASSES", "fuse_loops")
+
+
 def softmaxes(name, source):
     """Four kernels, since they alternate between the axes."""
     names = [source, f"{name}1", f"{name}2", f"{name}3", name]

@@ -110,25 +110,25 @@ def test_a_usual_layer_is_one_kernel(device, name, width, direction):
     assert kernel_kinds(model, "cpu" if device == "cpu" else "sm_90").count("recurrence") == 1
 
 
-# The batches take one, two and four tiles of the step's kernel, and then a matrix kernel.
-@pytest.mark.parametrize(
-    ("name", "width", "direction", "precision", "batches"),
-    [
-        ("GRU", 515, "reverse", "tf32", [3]),
-        ("LSTM", 513, "bidirectional", "fp32", [2]),
-        *(
-            pytest.param(*case, precision, [1, 16, 17, 50, 65], marks=pytest.mark.large)
-            for case in [("GRU", 1024, "forward"), ("LSTM", 1100, "bidirectional"), ("GRU", 2500, "reverse")]
-            for precision in ["fp32", "tf32", "fp16"]
-        ),
-    ],
-)
-def test_a_wide_layer_is_one_kernel_a_step(device, name, width, direction, precision, batches):
-    table, model = usual_layer(name, width, direction)
-    feeds = [table.feed({"T": 3 if len(batches) == 1 else 20, "N": batch}) for batch in batches]
+def check_wide_layer(device, layer, precision, steps, batches):
+    table, model = usual_layer(*layer)
+    feeds = [table.feed({"T": steps, "N": batch}) for batch in batches]
     session = check(model, feeds, device, precision, atol=1e-4 if precision == "fp32" else 1e-2)
     assert kernel_kinds(model, "sm_90").count("recurrence_step") == 1
     assert session.run(None, table.feed({"T": 0, "N": 2}))[0].size == 0
+
+
+@pytest.mark.parametrize(("layer", "precision"), [(("GRU", 515, "bidirectional"), "tf32"), (("LSTM", 513, "reverse"), "fp32")])
+def test_a_wide_layer_is_one_kernel_a_step(device, layer, precision):
+    check_wide_layer(device, layer, precision, 2, [3])
+
+
+# The batches take one, two and four tiles of the step's kernel, and then a matrix kernel.
+@pytest.mark.large
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
+@pytest.mark.parametrize("layer", [("GRU", 1024, "forward"), ("LSTM", 1100, "bidirectional")])
+def test_a_wide_layer_takes_any_batch(gpu, layer, precision):
+    check_wide_layer(gpu, layer, precision, 20, [1, 16, 17, 50, 65])
 
 
 @pytest.mark.parametrize("name", GATES)

@@ -71,7 +71,7 @@ FUSED = {
     "a slice": ("x s", smoothing("""i = Unsqueeze(t, first)  j = Add(i, second)
         k = Slice(x, i, j, first)  r = Squeeze(k, first)"""), 1),
     "arithmetic on the iteration": ("x s", smoothing("""i = Div(t, three)  f = Cast<to=1>(t)  g = Sin(f)
-        k = Gather(w, one)  l = Mul(k, g)  j = Mod(i, three)  e = Gather(w, j)  r = Add(l, e)"""), 1),
+        k = Gather(w, one)  l = Mul(k, g)  j = Min(i, three)  e = Gather(w, j)  r = Add(l, e)"""), 1),
     "assignment to a row": ("x s", loop("z, y", ["s", "x"], ["h", "all"], ["n", "more"], """
         r = Gather(x, t)  m = Mul(h, half)  n = Add(m, r)
         i = Unsqueeze(t, first)  more = ScatterND(all, i, n)"""), 1),

@@ -216,7 +216,7 @@ class IterateRoutine final : public SpecialRoutine {
     add_support(print_stage("Start", plan, kernel, signature, start));
     add_support(print_stage("Step", plan, kernel, signature, step));
     add_support(print_stage("Finish", plan, kernel, signature, finish));
-    add_kernel("iterate.cuh", fmt::format("iterate<{}, {}, {}, {}, Extents, Start, Step, Finish>(args)", kThreads,
+    add_kernel("iterate.cuh", fmt::format("take_steps<{}, {}, {}, {}, Extents, Start, Step, Finish>(args)", kThreads,
                                           lanes_, writer().elements(), steps_ahead(step, signature)));
   }
 

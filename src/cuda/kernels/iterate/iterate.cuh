@@ -52,7 +52,7 @@ struct LaneTeam {
 /// `Extents` gives the steps and the items. The stages take an item, a step and a lane.
 template <int kThreads, int kLanes, int kElements, int kAhead, class Extents, class Start, class Step, class Finish,
           class Arguments>
-STEPPE_DEVICE void iterate(const Arguments& args) {
+STEPPE_DEVICE void take_steps(const Arguments& args) {
   using Index = typename Arguments::Index;
   begin_kernel(args.control);
   const auto extents = measure<Extents, 2>(args);

@@ -26,7 +26,7 @@ struct RecurrenceStepConfig {
   static constexpr bool kIsWeightConstant = kConstantWeight;
 };
 
-/// `Extents` gives the steps and the batch.
+/// `Extents` gives the steps and the batch, which are no counts.
 template <class Config, class Arguments, class Extents, class Projected, class Bias, class Lengths, class Result>
 class RecurrenceStep {
  public:
@@ -37,12 +37,12 @@ class RecurrenceStep {
 #pragma unroll
     for (int i = 0; i < kKeptRounds * kGates; ++i)
       cp_async(kept(i / kGates, i % kGates), weight(i / kGates, i % kGates), true);
-    if constexpr (Config::kIsWeightConstant) begin_kernel(args_.control);
-
     const auto extents = measure<Extents, 2>(args_);
     batch_ = extents.values[1];
     const auto step = static_cast<Index>(args_.step.step);
     time_ = Config::kIsReversed || direction_ == 1 ? extents.values[0] - 1 - step : step;
+    if constexpr (Config::kIsWeightConstant) begin_kernel(args_.control);
+
     Cell cells[kCells];
 #pragma unroll
     for (int i = 0; i < kCells; ++i) cells[i] = read_cell(2 * i + threadIdx.x / kTileCells);
@@ -108,9 +108,10 @@ class RecurrenceStep {
   STEPPE_DEVICE const float* states(int state, int chunk, Index row) const {
     return args_.step.states + (matrix_of(state, chunk) * batch_ + row) * kChunk;
   }
+  /// Rows past the batch repeat its last, and their sums are dropped.
   STEPPE_DEVICE Words read_hidden(int round, int own_row) const {
-    const Index row = first_row_ + own_row;
-    return load<4, false>(states(0, round * Layout::kWarps + warp(), row) + 4 * in_quad(), row < batch_);
+    const float* first = states(0, warp(), min(first_row_ + own_row, batch_ - 1)) + 4 * in_quad();
+    return load<4, false>(first + static_cast<long long>(batch_) * (round * Layout::kWarps * kChunk));
   }
 
   STEPPE_DEVICE int cell_unit() const { return column_block_ % kUnitBlocks * kUnits + threadIdx.x % kUnits; }
@@ -118,12 +119,11 @@ class RecurrenceStep {
     return first_row_ + tile * kTileRows + threadIdx.x % kTileCells / kUnits;
   }
 
-  /// A unit of the padding has a length of 0, and so keeps its state of 0.
+  /// A cell that does not exist reads one that does, with no branch to hold up the loads that follow.
   STEPPE_DEVICE Cell read_cell(int tile) const {
     Cell cell;
-    const int unit = cell_unit();
-    const Index row = cell_row(tile);
-    if (tile >= kTiles || row >= batch_ || unit >= Config::kWidth) return cell;
+    const int unit = min(cell_unit(), Config::kWidth - 1);
+    const Index row = min(cell_row(tile), batch_ - 1);
 #pragma unroll
     for (int gate = 0; gate < kGates; ++gate) {
       float input[1];
@@ -224,7 +224,7 @@ class RecurrenceStep {
     if (time_ < cell.length[0]) cell.state = math::next_state<Config::kIsLstm>(cell.inputs, cell.biases, cell.state);
 #pragma unroll
     for (int state = 0; state < (Config::kIsLstm ? 2 : 1); ++state) {
-      float value[] = {state == 0 ? cell.state.hidden : cell.state.memory};
+      float value[] = {cell_unit() >= Config::kWidth ? 0 : state == 0 ? cell.state.hidden : cell.state.memory};
       evaluate<Result>(args_, matrix_of(state, cell_unit() / kChunk), row, cell_unit() % kChunk, value);
     }
   }
