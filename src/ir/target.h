@@ -17,6 +17,8 @@ struct Target {
   bool branches_on_device = false;
   /// Index arithmetic is 64 bits wide. GPU plans use 32 until a tensor needs more.
   bool wide_indices = true;
+  /// Passes may add checks that are marked `is_assumption`.
+  bool may_assume = false;
   /// See `SessionOptions::keep_fp32`.
   std::vector<std::string> keep_fp32;
   /// What that and `keep_coordinates_exact` make of each of `Graph::sources`. Empty when no node is kept.

@@ -101,6 +101,9 @@ class LoopFuser {
     find_final_values();
     require(iterations_.are_checked_against_extent() ||
             (!trips_.has(Origin::kData) && trips_.constant().value_or(0) <= kMaxConstantTrips));
+    for (const Carry& carry : carries_) {
+      if (carry.kind == Carry::Kind::kAssigned) require_own_places(carry.next);
+    }
     choose_stages(stores_more);
     for (const Value old : body_) {
       if (stage_of(old) != Stage::kAfter) rebuild(old);
@@ -151,19 +154,27 @@ class LoopFuser {
         carry.kind = Carry::Kind::kAppended;
       } else if (collects && next->is<prim::Scatter>()) {
         carry.kind = Carry::Kind::kAssigned;
-        require(std::any_of(next->inputs.begin() + 1, next->inputs.end() - 1,
-                            [&](Value index) { return never_recurs(index); }));
       }
       carries_.push_back(carry);
     }
   }
 
-  /// Whether each iteration has a place of its own along this index. A negative one counts from the end.
-  bool never_recurs(Value index) {
-    const auto place = uniform_index(index);
-    const auto line = place ? iterations_.line_of(settled(*place)) : std::nullopt;
-    return line && line->slope.constant().value_or(0) != 0 &&
-           (iterations_.is_never_negative(settled(*place)) || iterations_.is_never_negative(-1 - settled(*place)));
+  /// Each iteration must have a place of its own along some index. Those that are negative count from the end, so an
+  /// index of unknown sign is assumed to be none of them.
+  void require_own_places(Value scatter) {
+    for (const Value index : std::span(scatter->inputs).subspan(1, scatter.rank())) {
+      const auto given = uniform_index(index);
+      const Expr place = settled(given.value_or(0));
+      const auto line = iterations_.line_of(place);
+      if (!line || line->slope.constant().value_or(0) == 0) continue;
+      if (iterations_.is_never_negative(place) || iterations_.is_never_negative(-1 - place)) return;
+      require(r_.target().may_assume);
+      const prim::Check assumption{
+          .condition = less(-1, place), .message = "an index is negative", .is_assumption = true};
+      checks_.emplace_back(scatter, iterations_.hoist(assumption));
+      return;
+    }
+    throw NotBatchable{};
   }
 
   /// Lists the nodes to rebuild, hoists the checks, and finds which nodes depend on the iteration and on the states.

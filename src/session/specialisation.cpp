@@ -36,6 +36,7 @@ Plan specialise(const onnx::Model& model, const onnx::Assumptions& assumptions, 
   std::unique_ptr<Graph> graph;
   with_wrapped_interrupts([&] { graph = import_tied_if_possible(model, assumptions); });
   Target own = target;
+  own.may_assume = assumptions.regular_shapes;
   own.source_precisions = source_precisions(model, *graph, target);
   keep_coordinates_exact(*graph, own);
   return make_plan(optimize(std::move(graph), own), own);

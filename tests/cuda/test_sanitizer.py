@@ -38,6 +38,7 @@ CASES = {
     "a volume with a halo": (op("Conv", "x", noise(32, 16, 3, 3, 3), pads=[1] * 6), [2, 16, 5, 20, 24]),
     "a strided volume": (op("Conv", "x", noise(32, 16, 3, 3, 3), pads=[1] * 6, strides=[2] * 3), [2, 16, 5, 9, 11]),
     "weights that the run packs": (op("MatMul", "x", op("Transpose", "x")), [2048, 256]),
+    "a wide LSTM": (op("LSTM", "x", noise(1, 2400, 8), noise(1, 2400, 600) / 25, hidden_size=600), [10, 40, 8]),
     "a scan in chunks": (op("CumSum", "x", i64(1)), [2, 7000, 9]),
     "an FFT of several passes with a chirp": (op("DFT", "x"), [3, 2053, 2]),
     "a radix selection across rows": (op("TopK", "x", i64([40]), outputs=2, axis=0), [1100, 2000]),

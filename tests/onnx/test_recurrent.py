@@ -118,7 +118,9 @@ def check_wide_layer(device, layer, precision, steps, batches):
     assert session.run(None, table.feed({"T": 0, "N": 2}))[0].size == 0
 
 
-@pytest.mark.parametrize(("layer", "precision"), [(("GRU", 515, "bidirectional"), "tf32"), (("LSTM", 513, "reverse"), "fp32")])
+@pytest.mark.parametrize(
+    ("layer", "precision"), [(("GRU", 515, "bidirectional"), "tf32"), (("LSTM", 513, "reverse"), "fp32")]
+)
 def test_a_wide_layer_is_one_kernel_a_step(device, layer, precision):
     check_wide_layer(device, layer, precision, 2, [3])
 

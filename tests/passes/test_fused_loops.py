@@ -16,6 +16,7 @@ CONSTANTS = {
     "first": i64([0]),
     "second": i64([1]),
     "third": i64([2]),
+    "fifteen": i64([15]),
     "last": i64([-1]),
     "rates": -np.abs(noise(12, 16)),
     "nothing": np.zeros((12, 16), np.float32),
@@ -111,10 +112,8 @@ def model_of(inputs, nodes, more=""):
 
 
 def feed_of(inputs, steps, batch=7):
-    def extents(name):
-        return [{"T": steps, "B": batch}.get(extent) or int(extent.replace("T", "0")) for extent in EXTENTS[name].split(",")]
-
-    return {name: noise(*extents(name)) for name in inputs.split()}
+    named = {"T": steps, "B": batch}
+    return {name: noise(*(int(named.get(one, one)) for one in EXTENTS[name].split(","))) for name in inputs.split()}
 
 
 def plan_of(model):
@@ -146,6 +145,15 @@ def test_outer_products_are_not_stored():
     assert not [kernel for kernel in plan["kernels"] if "T,12,16" in str(kernel).replace(" ", "")]
 
 
+def test_linear_attention_with_large_heads_is_fused():
+    model = model_from_text(
+        """g (float[B,T,1024] q, float[B,T,1024] k, float[B,T,1024] v, float[B,T,8] decay, float[B,T,8] beta) => (y, state) {
+        y, state = LinearAttention<q_num_heads=8, kv_num_heads=8>(q, k, v, "", decay, beta) }""",
+        opset=27,
+    )
+    assert kinds_of(model).count("iterate") == 1
+
+
 def test_a_trip_count_past_the_rows_fails_as_in_a_loop(device):
     model = model_of("x s", smoothing('["pick"] r = Gather(x, t)', "n_trips"), ", int64 n_trips")
     assert "iterate" in kinds_of(model)
@@ -158,13 +166,34 @@ def test_a_trip_count_past_the_rows_fails_as_in_a_loop(device):
 
 
 def test_a_bad_index_names_its_node_unless_the_loop_never_runs(device):
-    model = model_of("x s", smoothing('["pick"] k = Gather(w, places)  l = Gather(x, t)  r = Add(k, l)'), ", int64[B] places")
+    model = model_of(
+        "x s", smoothing('["pick"] k = Gather(w, places)  l = Gather(x, t)  r = Add(k, l)'), ", int64[B] places"
+    )
     assert "iterate" in kinds_of(model)
     session = open_session(model, device)
     with raises(steppe.errors.SteppeError, 'Gather "pick": an index is out of range'):
         session.run(None, feed_of("x s", 20, 2) | {"places": i64([0, 12])})
     feed = feed_of("x s", 0, 2)
     assert_close(session.run(["z"], feed | {"places": i64([0, 12])}), [feed["s"]])
+
+
+def test_assignments_that_count_from_the_end_keep_their_order(device):
+    body = """r = Gather(x, t)  n = Add(h, r)  i = Sub(top, t)  j = Unsqueeze(i, first)  more = ScatterND(all, j, n)"""
+    nodes = (
+        "cut = Slice(x, first, fifteen)  extents = Shape(s)  batch = Gather(extents, zero)  top = Sub(steps, batch)  "
+    )
+    model = model_of("x s", nodes + loop("z, y", ["s", "cut"], ["h", "all"], ["n", "more"], body))
+    assert "iterate" in kinds_of(model)
+    check(model, [feed_of("x s", 12, 1), feed_of("x s", 20, 6)], device, atol=1e-4)
+
+
+def test_iterations_that_only_append_run_side_by_side(gpu):
+    model = model_of("x s", loop("z, y", ["s"], ["h"], ["n", "o"], """
+        n = Identity(h)  i = Unsqueeze(t, first)  j = Gather(ends, i)  k = Slice(x, first, j, first)
+        rest = Sub(fifteen, j)  pads = Concat<axis=0>(first, first, first, rest, first, first)  o = Pad(k, pads)"""),
+        ", int64[T] ends")  # fmt: skip
+    feed = feed_of("x s", 70, 2) | {"ends": np.arange(70) % 16}
+    check(model, [feed] * 4, gpu)
 
 
 def test_half_states_are_rounded_at_each_step(device):
