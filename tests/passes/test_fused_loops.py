@@ -59,9 +59,11 @@ FUSED = {
         k = Transpose<perm=[1,0,2]>(x)  ones = Exp(s)
         z, den, peak, y = Scan(s, ones, s, k) <num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1],
             scan_output_axes=[1], scan_output_directions=[1],
-            body = step (float[] a, float[] d, float[] p, float[] r) => (float[] a2, float[] d2, float[] p2, float[] o) {
+            body = step (float[] a, float[] d, float[] p, float[] r)
+                => (float[] a2, float[] d2, float[] p2, float[] o) {
             q = Sub(p, half)  p2 = Max(q, r)  f = Sub(q, p2)  g = Sub(r, p2)  ef = Exp(f)  eg = Exp(g)
-            a1 = Mul(a, ef)  ar = Mul(eg, r)  a2 = Add(a1, ar)  d1 = Mul(d, ef)  d2 = Add(d1, eg)  o = Div(a, d) }>""", 1),
+            a1 = Mul(a, ef)  ar = Mul(eg, r)  a2 = Add(a1, ar)  d1 = Mul(d, ef)  d2 = Add(d1, eg)
+            o = Div(a, d) }>""", 1),
     "an IIR filter whose state shifts": ("u", loop("z, y", ["pairs"], ["h"], ["n", "o"], """
         r = Gather(u, t)  back = MatMul(h, taps)  o = Add(r, back)
         newest = Slice(h, first, second, second)  n = Concat<axis=1>(o, newest)"""), 1),
@@ -87,7 +89,8 @@ FUSED = {
         o = Cast<to=1>(p)  n = Add(h, r)""") + " y = Cast<to=1>(state)", 2),
     "independent iterations": ("x s", loop("z, y", ["s"], ["h"], ["n", "o"], """
         n = Identity(h)  r = Gather(x, t)  p = MatMul(r, w)  q = Add(p, h)  o = Softmax(q)"""), 0),
-    "two loops, the second over the first's output": ("x s", smoothing("r = Gather(x, t)").replace("z, y", "z1, y1") + """
+    "two loops, the second over the first's output": ("x s",
+        smoothing("r = Gather(x, t)").replace("z, y", "z1, y1") + """
         extents = Shape(y1)  again = Gather(extents, zero)
         """ + smoothing("r = Gather(y1, t)", "again"), 2),
 }  # fmt: skip
@@ -147,7 +150,8 @@ def test_outer_products_are_not_stored():
 
 def test_linear_attention_with_large_heads_is_fused():
     model = model_from_text(
-        """g (float[B,T,1024] q, float[B,T,1024] k, float[B,T,1024] v, float[B,T,8] decay, float[B,T,8] beta) => (y, state) {
+        """g (float[B,T,1024] q, float[B,T,1024] k, float[B,T,1024] v, float[B,T,8] decay, float[B,T,8] beta)
+        => (y, state) {
         y, state = LinearAttention<q_num_heads=8, kv_num_heads=8>(q, k, v, "", decay, beta) }""",
         opset=27,
     )
@@ -198,7 +202,8 @@ def test_iterations_that_only_append_run_side_by_side(gpu):
 
 def test_half_states_are_rounded_at_each_step(device):
     model = model_from_text("""g (float16[T,5] x, float16[5] s) => (float16[5] z) {
-        z = Scan(s, x) <num_scan_inputs=1, body = b (float16[5] h, float16[5] r) => (float16[5] n) { n = Add(h, r) }> }""")
+        z = Scan(s, x) <num_scan_inputs=1,
+            body = b (float16[5] h, float16[5] r) => (float16[5] n) { n = Add(h, r) }> }""")
     assert "iterate" in kinds_of(model)
     feed = {"x": np.full((40, 5), 0.5, np.float16), "s": np.full(5, 2048, np.float16)}
     assert_close(run(model, feed, device), [feed["s"]], 0, 0)

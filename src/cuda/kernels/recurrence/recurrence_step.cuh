@@ -76,6 +76,10 @@ class RecurrenceStep {
   /// A cell is one unit of one sequence. Each half of the block finishes those of every other tile.
   static constexpr int kCells = (kTiles + 1) / 2;
 
+  /// The rounds whose operands fit the registers beside the tensor cores' sums.
+  static constexpr int kKeptAtOnce = kTiles == 1 ? 8 : kTiles == 2 ? 3 : 1;
+  static constexpr int kStreamedAtOnce = kTiles == 1 ? 3 : 1;
+
   struct Cell {
     float inputs[kGates] = {};
     float biases[4] = {};
@@ -83,8 +87,8 @@ class RecurrenceStep {
     long long length[1] = {};
   };
 
-  // A lane multiplies four neighbours of a chunk, by the weights of one unit. For the tensor cores it also loads those
-  // neighbours for two rows, the first of which has that unit's number.
+  // A lane multiplies four neighbours of a chunk, by the weights of one unit. It loads those
+  // neighbours for two rows of each tile, the first of which has that unit's number.
   static STEPPE_DEVICE int warp() { return threadIdx.x / kWarpSize; }
   static STEPPE_DEVICE int quad() { return threadIdx.x % kWarpSize / 4; }
   static STEPPE_DEVICE int in_quad() { return threadIdx.x % 4; }
@@ -137,10 +141,9 @@ class RecurrenceStep {
     return cell;
   }
 
-  /// As many at once as there are registers to load them into.
   template <bool kIsKept, int kFirst, int kEnd>
   STEPPE_DEVICE void take_rounds() {
-    constexpr int kMost = !Config::kUsesTf32 || kTiles > 2 ? 1 : kTiles == 2 ? 2 : kIsKept ? 8 : 3;
+    constexpr int kMost = !Config::kUsesTf32 ? (kIsKept ? 2 : 1) : kIsKept ? kKeptAtOnce : kStreamedAtOnce;
     constexpr int kRest = (kEnd - kFirst) % kMost;
 #pragma unroll 1
     for (int round = kFirst; round < kEnd - kRest; round += kMost) multiply<kIsKept, kMost>(round);
@@ -148,40 +151,59 @@ class RecurrenceStep {
   }
 
   template <bool kIsKept>
-  STEPPE_DEVICE Words read_weight(int round, int gate) const {
-    return load < 4, !kIsKept && Config::kIsWeightConstant > (kIsKept ? kept(round, gate) : weight(round, gate));
+  STEPPE_DEVICE void read_weights(int round, Words (&weights)[kGates]) const {
+#pragma unroll
+    for (int gate = 0; gate < kGates; ++gate)
+      weights[gate] = load < 4,
+      !kIsKept && Config::kIsWeightConstant > (kIsKept ? kept(round, gate) : weight(round, gate));
   }
 
   template <bool kIsKept, int kCount>
   STEPPE_DEVICE void multiply(int first) {
-    if constexpr (Config::kUsesTf32) {
-      Words hidden[kCount][2 * kTiles];
+    Words hidden[kCount][2 * kTiles];
+    Words weights[kIsKept ? 1 : kCount][kGates];
 #pragma unroll
-      for (int n = 0; n < kCount * 2 * kTiles; ++n)
-        hidden[n / (2 * kTiles)][n % (2 * kTiles)] =
-            read_hidden(first + n / (2 * kTiles), n % (2 * kTiles) * 8 + quad());
-      if constexpr (kIsKept) cp_async_wait_all();
+    for (int i = 0; i < kCount; ++i) {
 #pragma unroll
-      for (int n = 0; n < kCount * kGates; ++n)
-        add_products(hidden[n / kGates], n % kGates, read_weight<kIsKept>(first + n / kGates, n % kGates));
-    } else {
-      if constexpr (kIsKept) cp_async_wait_all();
-      Words weights[kGates];
+      for (int half = 0; half < 2 * kTiles; ++half) hidden[i][half] = read_hidden(first + i, 8 * half + quad());
+      if constexpr (!kIsKept) read_weights<false>(first + i, weights[i]);
+    }
+    // Otherwise the assembler puts off some of the loads until the first have arrived.
+    __syncwarp();
+    if constexpr (kIsKept) cp_async_wait_all();
 #pragma unroll
-      for (int gate = 0; gate < kGates; ++gate) weights[gate] = read_weight<kIsKept>(first, gate);
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (kIsKept) read_weights<true>(first + i, weights[0]);
+      if constexpr (Config::kUsesTf32) {
 #pragma unroll
-      for (int row = 0; row < kTileRows; ++row) {
-        const Words hidden = read_hidden(first, row);
-#pragma unroll
-        for (int n = 0; n < 4 * kGates; ++n)
-          totals_[n % kGates][row] =
-              fmaf(hidden[n / kGates], weights[n % kGates][n / kGates], totals_[n % kGates][row]);
+        for (int gate = 0; gate < kGates; ++gate) add_by_mma(hidden[i], gate, weights[kIsKept ? 0 : i][gate]);
+      } else {
+        add_by_fma(hidden[i], weights[kIsKept ? 0 : i]);
       }
     }
   }
 
+  /// Each lane needs every row, so they pass through the memory that the warp's sums will have.
+  STEPPE_DEVICE void add_by_fma(const Words (&hidden)[2], const Words (&weights)[kGates]) {
+    float* rows = sums(warp(), 0) + 4 * in_quad();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float neighbours[] = {hidden[half][0], hidden[half][1], hidden[half][2], hidden[half][3]};
+      store(rows + (8 * half + quad()) * kChunk, neighbours);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int row = 0; row < kTileRows; ++row) {
+      const Words own = load<4, false>(rows + row * kChunk);
+#pragma unroll
+      for (int n = 0; n < 4 * kGates; ++n)
+        totals_[n % kGates][row] = fmaf(own[n / kGates], weights[n % kGates][n / kGates], totals_[n % kGates][row]);
+    }
+    __syncwarp();
+  }
+
   /// The order of a sum's terms is free, so a lane's neighbours serve as its elements of two instructions.
-  STEPPE_DEVICE void add_products(const Words (&hidden)[2 * kTiles], int gate, const Words& weights) {
+  STEPPE_DEVICE void add_by_mma(const Words (&hidden)[2 * kTiles], int gate, const Words& weights) {
 #pragma unroll
     for (int n = 0; n < 2 * kTiles; ++n) {
       const int k = n / kTiles * 2;
