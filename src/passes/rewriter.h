@@ -60,7 +60,7 @@ std::unique_ptr<Graph> simplify(const Graph& graph, const Target& target);
 std::unique_ptr<Graph> limit_suppression(const Graph& graph, const Target& target);
 /// Turns a loop into work on all its iterations at once, and a kernel that takes the carried values through them.
 std::unique_ptr<Graph> fuse_loops(const Graph& graph, const Target& target);
-/// Makes a loop of one launch a step of each recurrent layer that is too wide for one cluster.
+/// Makes a loop of each recurrent layer that is too wide for one launch.
 std::unique_ptr<Graph> step_wide_recurrences(const Graph& graph, const Target& target);
 /// Finds softmax(f(q kᵀ)) v.
 std::unique_ptr<Graph> fuse_attention(const Graph& graph, const Target& target);

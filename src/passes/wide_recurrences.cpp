@@ -4,7 +4,7 @@
 namespace steppe {
 namespace {
 
-/// The widest layer that one cluster, or one thread of the CPU, takes through all its steps.
+/// The widest layer that a few blocks, or one thread of the CPU, take through all its steps.
 constexpr std::int64_t kWidestRecurrence = 512;
 /// Each block of a RecurrenceStep reads the hidden states of all its sequences. For more of them than this, a matrix
 /// kernel's tiles read less.
@@ -57,7 +57,7 @@ class WideRecurrence {
   }
 
   // The weight is [directions, blocks of units, chunks of the hidden state, gates, units, chunk]. The states are [1,
-  // states, directions, chunks, batch, chunk], so that a warp reads whole lines of both.
+  // states, directions, chunks, batch, chunk], so that neighbouring threads read whole lines of both.
   Results by_step_kernel() const {
     using Step = prim::RecurrenceStep;
     const Dim padded = round_up(width_, Step::kWidthMultiple);
