@@ -191,13 +191,11 @@ def test_assignments_that_count_from_the_end_keep_their_order(device):
     check(model, [feed_of("x s", 12, 1), feed_of("x s", 20, 6)], device, atol=1e-4)
 
 
-def test_iterations_that_only_append_run_side_by_side(gpu):
-    model = model_of("x s", loop("z, y", ["s"], ["h"], ["n", "o"], """
-        n = Identity(h)  i = Unsqueeze(t, first)  j = Gather(ends, i)  k = Slice(x, first, j, first)
-        rest = Sub(fifteen, j)  pads = Concat<axis=0>(first, first, first, rest, first, first)  o = Pad(k, pads)"""),
-        ", int64[T] ends")  # fmt: skip
-    feed = feed_of("x s", 70, 2) | {"ends": np.arange(70) % 16}
-    check(model, [feed] * 4, gpu)
+def test_iterations_that_only_append_do_not_race(gpu):
+    """The host drives this loop, and its kernels overlap. Their parts lengthen, so the output moves as it grows."""
+    body = "i = Unsqueeze(t, first)  j = Gather(ends, i)  k = Slice(x, first, j)  l = Neg(k)  n = Concat<axis=0>(h, l)"
+    nodes = "z = Neg(s)  none = Slice(x, first, first)  " + loop("y", ["none"], ["h"], ["n"], body)
+    check(model_of("x s", nodes, ", int64[T] ends"), [feed_of("x s", 70, 2) | {"ends": np.arange(70)}] * 4, gpu)
 
 
 def test_half_states_are_rounded_at_each_step(device):
