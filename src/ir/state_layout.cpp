@@ -8,9 +8,11 @@
 namespace steppe {
 namespace {
 
-/// For one thread: the elements of any node, of all the states, and of all nodes that compute something.
+/// For one thread: the elements of any node, and of all the states.
 constexpr std::int64_t kMaxElements = 64;
-constexpr std::int64_t kMaxWork = 768;
+/// A thread takes about as long over this many simple operations as a host's loop does over its launches.
+constexpr std::int64_t kMaxWork = 1024;
+constexpr std::int64_t kWorkOfCostlyMap = 12;
 constexpr int kMaxLanes = 32;
 
 /// A thread keeps a vector of a split axis, or two if that saves a shuffle among many.
@@ -206,7 +208,8 @@ class AxisClasses {
         if (role < 0) size = size * floor_div(node.dim(axis), role == StateLayout::kSplit ? layout.lanes : 1);
       }
       if (!size.is_constant() || size.offset() > kMaxElements) return false;
-      if (!node->is<prim::View, prim::Reshape>()) work += size.offset();
+      const bool is_costly = node->is<prim::Map>() && traits_of(node->as<prim::Map>()->op).is_costly;
+      if (!node->is<prim::View, prim::Reshape>()) work += size.offset() * (is_costly ? kWorkOfCostlyMap : 1);
       carried += std::ranges::count(states, node) * size.offset();
     }
     return work <= kMaxWork && carried <= kMaxElements;
