@@ -12,6 +12,8 @@ GROUPS = {
         **{name: ("race.command", suite.about) for name, suite in SUITES.items()},
         "attention": ("measures.attention", "Attention alone, beside cuDNN and FlashAttention-2"),
         "products": ("measures.products", "Products alone, beside cuBLAS"),
+        "portable_attention": ("measures.attention", "That attention by mma.sync"),
+        "portable_products": ("measures.products", "Those products by mma.sync, beside Triton's mma.sync"),
         "optimised": ("measures.optimised", "A BERT that ONNX Runtime's optimiser wrote, beside the plain file"),
         "hunt": ("hunt.command", "Random programs at production sizes: wrong answers and performance cliffs"),
     },
@@ -20,6 +22,8 @@ GROUPS = {
         "branches": ("measures.branches", "An If beside its branches alone"),
         "threads": ("measures.threads", "Throughput, bits and memory with eight threads on one session"),
         "soak": ("measures.soak", "Memory and bits over 2,000 random shapes"),
+        "tiles": ("measures.tiles", "The rate of every mma.sync tile, on large products, convolutions and attention"),
+        "calibration": ("measures.calibration", "The time lost to the choice of tiles, before and after calibrating"),
         "overhead": ("measures.call_overhead", "What a call from Python adds to the C++ time"),
     },
     "Checks": {
@@ -43,7 +47,7 @@ MODULES = {name: f"bench.{module}" for group in GROUPS.values() for name, (modul
 def listing() -> str:
     lines = ["Steppe's benchmarks and accuracy checks. Each suite has a --help."]
     for title, group in GROUPS.items():
-        lines += ["", f"{title}:", *(f"  {name:16}{about}" for name, (_, about) in group.items())]
+        lines += ["", f"{title}:", *(f"  {name:20}{about}" for name, (_, about) in group.items())]
     return "\n".join(lines)
 
 

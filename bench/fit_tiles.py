@@ -46,7 +46,8 @@ def feeds_of(folder: Path) -> list[zoo.Feed]:
     return feeds + more
 
 
-def run_every_schedule(session: Any, feed: zoo.Feed) -> None:
+def run_every_schedule(session: Any, feed: zoo.Feed, schedules: int = MOST_SCHEDULES) -> None:
+    """A session heeds the forced schedule only if one was forced when it was made."""
     from steppe import OrtValue
 
     binding = session.io_binding()
@@ -54,11 +55,15 @@ def run_every_schedule(session: Any, feed: zoo.Feed) -> None:
         binding.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(array, "cuda", 0))
     for output in session.get_outputs():
         binding.bind_output(output.name, "cuda")
-    for schedule in range(MOST_SCHEDULES):
+    for schedule in range(schedules):
         os.environ["STEPPE_TILE"] = str(schedule)
         wanted, deadline = session.stats()["graph_runs"] + 2, time.monotonic() + 0.1
         while session.stats()["graph_runs"] < wanted and time.monotonic() < deadline:
             session.run_with_iobinding(binding)
+
+
+def launch_tables(trace: str) -> list[list[dict[str, str]]]:
+    return [list(csv.DictReader(table.splitlines()[1:], delimiter="\t")) for table in trace.split("\n# ")]
 
 
 def sweep(folders: list[Path]) -> Times:
@@ -71,8 +76,8 @@ def sweep(folders: list[Path]) -> Times:
             for feed in feeds_of(folder):
                 run_every_schedule(sessions[0], feed)
             del sessions[0]
-        for table in trace.read().split("\n# "):
-            for launch in csv.DictReader(table.splitlines()[1:], delimiter="\t"):
+        for table in launch_tables(trace.read()):
+            for launch in table:
                 if " | " in (launch["note"] or "") and launch["added"] != "-":
                     samples[launch["note"]].append(float(launch["added"]))
     return {note: statistics.median(times) for note, times in samples.items()}

@@ -14,6 +14,7 @@ Result = TypeVar("Result")
 Call = Callable[[], object]
 
 PRECISIONS = ["tf32", "fp16", "fp32"]
+PORTABLE = {"STEPPE_NO_HOPPER_KERNELS": "1"}  # The environment that gives Hopper the kernels of other chips.
 PERIOD = 80.0  # Milliseconds of calls behind one figure.
 
 

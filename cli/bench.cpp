@@ -173,6 +173,8 @@ std::string format_latency(const Milliseconds& times) {
 
 void print_text(const Session& session, const Report& report) {
   std::vector<Row> rows{{"Device", describe_device(session)}};
+  if (session.precision() == Precision::kTf32 && !has_tf32(system_info().gpus.at(session.device().index)))
+    rows.push_back({"", kNoTf32Advice});
   if (report.cases.size() == 1) rows.push_back({"Inputs", format_shapes(report.cases.front().shapes)});
   std::string load = format_time(report.load);
   if (session.device().is_cuda()) {

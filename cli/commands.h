@@ -28,6 +28,8 @@ struct Arguments {
   std::string cache_dir;
   int threads = 0;
   double seconds = 1;
+  std::optional<double> calibration_seconds;
+  std::string only_precision;
   std::int64_t runs = 0;
   bool json = false;
   bool compile = false;
@@ -47,6 +49,7 @@ struct Arguments {
 void run_command(const Arguments& arguments);
 void bench_command(const Arguments& arguments);
 void compile_command(const Arguments& arguments);
+void calibrate_command(const Arguments& arguments);
 void check_command(const Arguments& arguments);
 void shapes_command(const Arguments& arguments);
 void extract_command(const Arguments& arguments);

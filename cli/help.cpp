@@ -24,6 +24,8 @@ constexpr Example kExamples[] = {
     {"diff", "before.json after.json --fail-above 5"},
     {"compile", "model.onnx --target sm_89 --cache kernels"},
     {"compile", "model.onnx --target sm_80,sm_90 --precision fp16 --cache kernels"},
+    {"calibrate", "--precision fp16"},
+    {"calibrate", "--device cuda:1 --cache kernels"},
     {"info", "model.onnx"},
     {"explain", "model.onnx --target sm_90 --shape image=8x3x224x224"},
     {"check", "model.onnx --input image=cat.npy --precision fp16"},

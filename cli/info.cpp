@@ -16,10 +16,8 @@ void print_system() {
                         {"NVRTC", describe_nvrtc()}};
   for (const GpuInfo& gpu : system.gpus) {
     rows.push_back({name_of(Device::cuda(gpu.index)),
-                    fmt::format("{}, sm_{}, {}, {}{}", printable(gpu.name), gpu.compute_capability,
-                                counted(gpu.multiprocessors, "multiprocessor"),
-                                format_bytes(static_cast<std::int64_t>(gpu.memory_bytes)),
-                                gpu.problem.empty() ? "" : "; not usable: " + gpu.problem)});
+                    describe_gpu(gpu) + (gpu.problem.empty() ? "" : "; not usable: " + gpu.problem)});
+    if (gpu.problem.empty() && !has_tf32(gpu)) rows.push_back({"", kNoTf32Advice});
   }
   const std::optional<int> gpu = first_usable_gpu();
   rows.push_back({"Runs on", gpu ? name_of(Device::cuda(*gpu)) : "cpu, because no GPU is usable: " + system.problem});

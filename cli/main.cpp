@@ -29,7 +29,7 @@ void add_list(CLI::App& command, const char* flag, std::vector<std::string>& val
 }
 
 void add_precision_flags(CLI::App& command, Arguments& arguments) {
-  command.add_option("--precision", arguments.precision, "On a GPU: tf32 (the default), fp32, fp16 or bf16")
+  command.add_option("--precision", arguments.precision, "On a GPU: tf32 (the default), fp32, fp16, bf16 or auto")
       ->option_text("PRECISION");
   add_list(command, "--keep-fp32", arguments.keep_fp32, "NODES",
            "Nodes that stay exact float32: names with commas between, in which * stands for any text");
@@ -82,7 +82,7 @@ void declare_model_tools(CLI::App& app, Arguments& arguments) {
   add_list(check, "--shape", arguments.shapes, "NAME=1x3x224x224", "Generate an input");
   check
       .add_option("--tolerance", arguments.tolerance,
-                  "By default 0.001 in fp32, 0.01 in tf32, 0.02 in fp16 and 0.16 in bf16")
+                  "By default 0.001 in fp32, 0.01 in tf32, 0.02 in fp16 or auto, and 0.16 in bf16")
       ->option_text("ERROR");
   check.callback([&] { check_command(arguments); });
 
@@ -109,6 +109,19 @@ void declare_compile(CLI::App& app, Arguments& arguments) {
   add_input_flags(compile, arguments);
   add_functions_flag(compile, arguments);
   compile.callback([&] { compile_command(arguments); });
+}
+
+void declare_calibrate(CLI::App& app, Arguments& arguments) {
+  CLI::App& calibrate =
+      *app.add_subcommand("calibrate", "Time and check the matrix kernels, to choose tiles for this GPU");
+  calibrate.add_option("--device", arguments.device, "auto (the default), cuda or cuda:N")->option_text("DEVICE");
+  calibrate.add_option("--precision", arguments.only_precision, "Only this one; by default all")
+      ->option_text("PRECISION");
+  calibrate.add_option("--seconds", arguments.calibration_seconds, "The most time, besides compiling; 60 by default")
+      ->check(CLI::Range(0.0, 86400.0))
+      ->option_text("S");
+  add_cache_flag(calibrate, arguments);
+  calibrate.callback([&] { calibrate_command(arguments); });
 }
 
 void declare_commands(CLI::App& app, Arguments& arguments) {
@@ -237,6 +250,7 @@ int dispatch(int count, char** words) {
   declare_reports(app, report_arguments, status);
   declare_commands(app, arguments);
   declare_compile(app, arguments);
+  declare_calibrate(app, arguments);
   declare_model_tools(app, arguments);
   app.footer(help_footer(app.get_name()));
   for (CLI::App* command : app.get_subcommands({})) command->footer(help_footer(command->get_name()));

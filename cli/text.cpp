@@ -36,6 +36,12 @@ std::string describe_device(const Session& session) {
   return fmt::format("{} in {}, because {}", text, name_of(session.precision()), session.device_reason());
 }
 
+std::string describe_gpu(const GpuInfo& gpu) {
+  return fmt::format("{}, sm_{}, {}, {}", printable(gpu.name), gpu.compute_capability,
+                     counted(gpu.multiprocessors, "multiprocessor"),
+                     format_bytes(static_cast<std::int64_t>(gpu.memory_bytes)));
+}
+
 std::string describe_node(const ExplainedNode& node) {
   return fmt::format("{} {}", printable(node.op_type), quote(node.name));
 }

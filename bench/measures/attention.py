@@ -12,7 +12,7 @@ import onnx.parser
 
 from bench import agree, record
 from bench.harness import command_line
-from bench.measures.rates import steppe_layer, torch_milliseconds
+from bench.measures.rates import kernels_of, steppe_layer, torch_milliseconds
 
 # Batch, heads, length, head size, and the mask.
 SHAPES = [
@@ -80,5 +80,6 @@ def main(suite: str, arguments: list[str]) -> int:
     recorder = record.start(parser, suite, "cuda", options)
     for batch, heads, length, size, kind in SHAPES:
         label = f"{batch} x {heads} x {length} x {size}" + ("" if kind == "none" else f", {kind}")
-        recorder.add_measure(label, measure(batch, heads, length, size, kind, not options.alone))
+        with kernels_of(suite):
+            recorder.add_measure(label, measure(batch, heads, length, size, kind, not options.alone))
     return 0

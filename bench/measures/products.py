@@ -2,6 +2,7 @@
 
 Steppe's time for a product is the difference between a chain of nine and a single one. PyTorch's is that of a CUDA
 graph of 32. Every product of a chain has the same shape, reads the same input and waits for the one before.
+`portable_products` forces mma.sync, and its peer is Triton with the same instructions.
 """
 
 from functools import partial
@@ -12,7 +13,7 @@ from onnx import numpy_helper
 
 from bench import agree, record
 from bench.harness import command_line
-from bench.measures.rates import steppe_layer, torch_milliseconds
+from bench.measures.rates import is_portable, kernels_of, steppe_layer, torch_milliseconds
 
 # M, N and K.
 SHAPES = [(3072, 2304, 768), (3072, 768, 3072), (12544, 3072, 768), (8192, 1024, 4096), (8192, 4096, 1024)]
@@ -47,16 +48,23 @@ def cublas_milliseconds(x: np.ndarray, weight: np.ndarray) -> float:
     return torch_milliseconds(partial(torch.matmul, a, b.T))
 
 
-def measure(m: int, n: int, k: int, device: str, with_peer: bool) -> dict[str, object]:
+def triton_milliseconds(x: np.ndarray, weight: np.ndarray) -> float:
+    from bench.measures import triton_product
+
+    return triton_product.milliseconds(x, weight)
+
+
+def measure(m: int, n: int, k: int, device: str, with_peer: bool, portable: bool) -> dict[str, object]:
     random = np.random.default_rng(0)
     x, weight = (random.standard_normal(shape, np.float32).astype(np.float16) for shape in ((m, k), (k, n)))
     milliseconds, (y,) = steppe_layer(partial(chain, m, weight), {"x": x}, device)
     rows = np.linspace(0, m - 1, CHECKED_ROWS, dtype=int)
     work = 2e-9 * m * n * k
+    peer, time_peer = ("Triton", triton_milliseconds) if portable else ("cuBLAS", cublas_milliseconds)
     return {
         "Error": agree.relative_error([y[rows]], [x[rows].astype(np.float32) @ weight.astype(np.float32)]),
         "Steppe": work / milliseconds,
-        "cuBLAS": work / cublas_milliseconds(x, weight) if with_peer else "",
+        peer: work / time_peer(x, weight) if with_peer else "",
     }
 
 
@@ -70,5 +78,7 @@ def main(suite: str, arguments: list[str]) -> int:
     recorder = record.start(parser, suite, device, options)
     for shape in SHAPES:
         m, n, k = (extent // TOY_DIVISOR if options.toy else extent for extent in shape)
-        recorder.add_measure(f"{m} x {n} x {k}", measure(m, n, k, device, not (options.alone or options.toy)))
+        with kernels_of(suite):
+            figures = measure(m, n, k, device, not (options.alone or options.toy), is_portable(suite))
+        recorder.add_measure(f"{m} x {n} x {k}", figures)
     return 0

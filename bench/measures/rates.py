@@ -4,14 +4,26 @@ Steppe's time for a layer is the difference between a model of nine and a single
 PyTorch's is that of a CUDA graph of 32.
 """
 
+import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from unittest import mock
 
 import steppe
 from bench import zoo
-from bench.harness import Call, steady
+from bench.harness import PORTABLE, Call, steady
 from bench.race.engine import Binding
 
 LAYERS = 8
+
+
+def is_portable(suite: str) -> bool:
+    return suite.startswith("portable_")
+
+
+def kernels_of(suite: str) -> AbstractContextManager[object]:
+    """A portable suite forces mma.sync."""
+    return mock.patch.dict(os.environ, PORTABLE if is_portable(suite) else {})
 
 
 def steppe_layer(model_of: Callable[[int], bytes], feed: zoo.Feed, device: str = "cuda") -> tuple[float, zoo.Arrays]:

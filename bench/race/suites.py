@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from bench.harness import PERIOD
+from bench.harness import PERIOD, PORTABLE
 
 BOTH = "tf32", "fp16"
 
@@ -35,8 +35,9 @@ SUITES = {
         "The workloads on the kernels of chips other than Hopper",
         "workloads",
         precisions=(*BOTH, "fp32"),
-        environment={"STEPPE_NO_HOPPER_KERNELS": "1"},
+        environment=PORTABLE,
     ),
+    "portable_heavy": Suite("The heavy models on those kernels", "heavy", together=16, environment=PORTABLE),
     "cpu": Suite(
         "The CPU back end beside ONNX Runtime's CPU provider",
         "workloads",

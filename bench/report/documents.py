@@ -22,7 +22,8 @@ REGION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL
 # The suites whose results are kept.
 TABLES: dict[str, Render] = {
     **dict.fromkeys(["heavy", "unseen", "slow", "workloads", "series", "architectures", "public"], race_table),
-    **dict.fromkeys(["portable", "cpu"], race_table),
+    **dict.fromkeys(["portable", "portable_heavy", "cpu"], race_table),
+    **dict.fromkeys(["portable_products", "portable_attention", "calibration"], measure_tables),
     **dict.fromkeys(["hunt", "hunt_check"], hunt_table),
     **dict.fromkeys(["attention", "products", "optimised"], measure_tables),
     **dict.fromkeys(["load", "branches", "threads", "soak", "overhead"], measure_tables),

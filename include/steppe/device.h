@@ -32,6 +32,9 @@ STEPPE_API std::string version();
 /// What this machine offers. Looks once, and never throws.
 STEPPE_API const SystemInfo& system_info();
 
+/// Without it, as on Turing, the precisions tf32 and bf16 run as fp32 does, and leave the tensor cores idle.
+STEPPE_API bool has_tf32(const GpuInfo& gpu);
+
 /// The GPU that a session takes when it is given no device.
 STEPPE_API std::optional<int> first_usable_gpu();
 

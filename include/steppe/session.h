@@ -20,9 +20,10 @@ enum class Precision : std::uint8_t {
   kFp32,  ///< Exact float32.
   kFp16,  ///< Tensors that lead to matrix operands are stored as halves; arithmetic stays float32.
   kBf16,  ///< The same with bfloat16, which has float32's range and a 7-bit mantissa.
+  kAuto,  ///< As `kFp16`, but a node that overflows float16 stays in float32 from then on, and the run is repeated.
 };
 
-/// Parses "tf32", "fp32", "fp16" or "bf16".
+/// Parses "tf32", "fp32", "fp16", "bf16" or "auto".
 STEPPE_API Precision parse_precision(std::string_view text);
 STEPPE_API std::string_view name_of(Precision precision);
 /// Parses "cpu", "cuda" or "cuda:N"; "auto" gives no device.

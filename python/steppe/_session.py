@@ -48,7 +48,7 @@ class InferenceSession(SessionCompatibility):
     With no providers, the device is the first usable GPU or else the CPU. Otherwise the first provider decides.
     With no usable GPU, CUDA is an error unless the CPU comes later in the list, which gives a warning.
 
-    `precision` is "tf32" (the default), "fp32", "fp16" or "bf16".
+    `precision` is "tf32" (the default), "fp32", "fp16", "bf16" or "auto".
     `keep_fp32` names nodes that stay exact float32 whatever the precision. Both may also be given as options of
     the provider. `functions` are ONNX functions that define operators of your own.
     """

@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--device", type=_device, help="cpu, cuda or cuda:N, whatever providers the program asks for")
     parser.add_argument(
-        "--precision", choices=["tf32", "fp32", "fp16", "bf16"], help="for every model; by default tf32"
+        "--precision", choices=["tf32", "fp32", "fp16", "bf16", "auto"], help="for every model; by default tf32"
     )
     parser.add_argument("--profile", metavar="DIR", help="write a profile of each session here, for `steppe report`")
     parser.add_argument("--quiet", action="store_true", help="do not say where each model runs, or its profile is")

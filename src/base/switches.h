@@ -55,6 +55,8 @@ constexpr Switch kNoChaining{"STEPPE_NO_CHAINING"};
 constexpr Switch kSharedGpu{"STEPPE_SHARED_GPU"};
 /// Gives Hopper the matrix kernels of other chips.
 constexpr Switch kNoHopperKernels{"STEPPE_NO_HOPPER_KERNELS"};
+/// Gives the mma.sync kernel's cost model the rates of another chip, such as 89, to try what a calibration repairs.
+constexpr Switch kRatesOf{"STEPPE_RATES_OF"};
 /// Reads each If's condition back, as with a driver before CUDA 12.8.
 constexpr Switch kNoConditionalNodes{"STEPPE_NO_CONDITIONAL_NODES"};
 /// Keeps each kernel's parameter within 4,096 bytes, as with a driver for CUDA 12.0.

@@ -34,6 +34,9 @@ std::future<void> open_ahead(int device);
 Target target_of_device(int device, Precision precision);
 /// The target for a typical GPU with a chip such as "sm_90", with 32-bit indices. Needs no driver.
 Target target_of_chip(std::string_view chip, Precision precision);
+/// Gives the target of a GPU what `steppe calibrate` has stored for it in that cache, or in the default one. A file
+/// that is damaged or is another card's gets a warning, once in a process.
+void use_calibration(Target& target, int device, const std::filesystem::path& cache_dir);
 
 /// An uninitialised tensor on a GPU.
 Tensor allocate(DType dtype, std::vector<std::int64_t> shape, int device);

@@ -12,6 +12,7 @@ Card::Card(int capability, std::optional<Segment> segment)
       chip(&chip_for(capability, segment)),
       uses_sm90_kernels(has_wgmma(capability) && !switches::kNoHopperKernels.is_on()) {
   if (switches::kSmallParameters.is_on()) max_parameter_bytes = kSmallParameterBytes;
+  if (const auto other = static_cast<int>(switches::kRatesOf.number(0))) rates = &chip_for(other);
 }
 
 std::string Card::name() const { return fmt::format("sm_{}", compute_capability); }

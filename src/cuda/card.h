@@ -6,6 +6,9 @@
 
 namespace steppe::cuda {
 
+struct Calibration;
+struct TileTrial;
+
 /// The largest parameter of a kernel, before CUDA 12.1 and from then on.
 constexpr int kSmallParameterBytes = 4096;
 constexpr int kLargeParameterBytes = 32764;
@@ -41,6 +44,11 @@ class Card final : public Accelerator {
   int max_parameter_bytes = kLargeParameterBytes;
   /// Whether kernels may use wgmma, TMA and clusters.
   bool uses_sm90_kernels;
+  /// The row whose rates the mma.sync kernel's cost model starts from, and what was measured of this card, if anything.
+  const Chip* rates = chip;
+  std::shared_ptr<const Calibration> calibration;
+  /// Only while it is being calibrated.
+  std::shared_ptr<TileTrial> trial;
 };
 
 /// Fails unless Steppe can run on this GPU of the machine.

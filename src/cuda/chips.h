@@ -25,7 +25,7 @@ constexpr Features kBlackwell{.cp_async = true, .programmatic_dependent_launch =
 /// Earlier ones lack functions and instructions that the kernels use.
 constexpr int kOldestNvrtc = 12030;
 
-/// What the driver keeps of a multiprocessor's shared memory for each block on it.
+/// What the driver keeps of a multiprocessor's shared memory for each block on it, from sm_80.
 constexpr int kSharedReservedPerBlock = 1024;
 
 /// Flops are dense, for one multiprocessor and one clock.
@@ -47,6 +47,7 @@ struct Chip {
   double l2_bytes_of_whole_lines = 34;
   double l2_bytes_of_half_lines = 24;
 
+  constexpr int shared_reserved_per_block() const { return compute_capability >= 80 ? kSharedReservedPerBlock : 0; }
   constexpr int shared_bytes_per_sm() const { return (shared_kibibytes << 10) + kSharedReservedPerBlock; }
 };
 

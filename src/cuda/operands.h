@@ -69,6 +69,14 @@ inline constexpr std::array kOperandTypes{
                   .tensor_map_type = CU_TENSOR_MAP_DATA_TYPE_BFLOAT16},
 };
 
+/// The first row whose kernels take the same time as this one's.
+inline const OperandTraits& first_as_fast_as(const OperandTraits& operand) {
+  for (const OperandTraits& row : kOperandTypes) {
+    if (row.tensor_rate == operand.tensor_rate && row.bytes() == operand.bytes()) return row;
+  }
+  return operand;
+}
+
 /// How a chip multiplies tensors of `dtype` in this precision.
 constexpr const OperandTraits& operand_for(DType dtype, Precision precision, int compute_capability) {
   for (const OperandTraits& row : kOperandTypes) {

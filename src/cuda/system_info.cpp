@@ -20,9 +20,10 @@ constexpr int kOldestChip = kChips.front().compute_capability;
 
 Target make_target(const Card& card, Precision precision) {
   return {.accelerator = std::make_shared<Card>(card),
-          .precision = precision,
+          .precision = precision == Precision::kAuto ? Precision::kFp16 : precision,
           .branches_on_device = !switches::kNoConditionalNodes.is_on(),
-          .wide_indices = switches::kWideIndices.is_on()};
+          .wide_indices = switches::kWideIndices.is_on(),
+          .widens_on_overflow = precision == Precision::kAuto};
 }
 
 void require_support(const GpuInfo& gpu) {

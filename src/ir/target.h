@@ -19,10 +19,15 @@ struct Target {
   bool wide_indices = true;
   /// See `SessionOptions::keep_fp32`.
   std::vector<std::string> keep_fp32;
-  /// What that and `keep_coordinates_exact` make of each of `Graph::sources`. Empty when no node is kept.
+  /// `Precision::kAuto` was asked for. `precision` is never that.
+  bool widens_on_overflow = false;
+  /// The names of nodes that run as in tf32, since they have overflowed float16.
+  std::vector<std::string> overflowed;
+  /// What those lists and `keep_coordinates_exact` make of each of `Graph::sources`. Empty when no node is kept.
   std::vector<Precision> source_precisions;
 
   bool is_gpu() const { return accelerator != nullptr; }
+  Precision asked_precision() const { return widens_on_overflow ? Precision::kAuto : precision; }
 
   /// The most exact precision that any of these ONNX nodes needs.
   Precision precision_of(const std::vector<int>& sources) const {

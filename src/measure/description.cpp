@@ -21,7 +21,9 @@ Profile blank_profile(const Model& model, const Session& session, const SessionO
              {"cpu", processor_name()},
              {"system", system_name()}};
   if (session.device().is_cuda()) {
-    entries["gpu"] = system_info().gpus.at(session.device().index).name;
+    const GpuInfo& gpu = system_info().gpus.at(session.device().index);
+    entries["gpu"] = gpu.name;
+    if (!has_tf32(gpu)) entries["tf32"] = "absent";
     entries["driver"] = system_info().driver_version;
     entries["nvrtc"] = system_info().nvrtc_version;
   } else {

@@ -40,7 +40,8 @@ class Placer {
     for (Kernel& kernel : plan_.kernels) {
       if (is_anchor(kernel.head) || is_special(kernel.head)) kernel.operands.resize(kernel.head->inputs.size());
       const Accelerator* gpu = plan_.target.accelerator.get();
-      if (gpu != nullptr && (is_special(kernel.head) || kernel.head->is<prim::Attention>())) {
+      const bool splits_k = gpu != nullptr && kernel.head->is<prim::MatMul>() && gpu->launches_of(*kernel.head) > 1;
+      if (splits_k || (gpu != nullptr && (is_special(kernel.head) || kernel.head->is<prim::Attention>()))) {
         kernel.scratch = add_buffer(DType::kUint8, gpu->scratch_bytes(*kernel.head));
         kernel.phases = gpu->launches_of(*kernel.head);
       }

@@ -6,6 +6,7 @@
 #include "base/fail.h"
 #include "ir/builder.h"
 #include "plan/buffer_keeper.h"
+#include "plan/half_overflow.h"
 #include "plan/named_range.h"
 #include "steppe/interrupt.h"
 
@@ -235,10 +236,11 @@ std::string describe_inputs(const Plan& plan, Frame& frame) {
 void raise(const Plan& plan, const Failure& failure, std::int64_t extent) {
   const std::string node = blame(plan, failure.source);
   if (failure.kind == Failure::Kind::kHalfOverflow) {
-    fail(ErrorKind::kRunFailed,
-         "{}a value overflowed float16, whose largest is 65504. Keep this node in float32 (--keep-fp32, or the option "
-         "keep_fp32), or run the model with precision tf32 or fp32.",
-         node);
+    throw HalfOverflow(
+        node +
+            "a value overflowed float16, whose largest is 65504. Keep this node in float32 (--keep-fp32, or the option "
+            "keep_fp32), or run the model with precision auto, tf32 or fp32.",
+        failure.source >= 0 ? std::optional(plan.graph->sources[failure.source]) : std::nullopt);
   }
   if (extent == 0) fail(ErrorKind::kRunFailed, "{}an index is out of range: the axis has extent 0", node);
   fail(ErrorKind::kRunFailed, "{}an index is out of range: the axis has extent {}, so indices must lie in [{}, {}]",

@@ -3,6 +3,7 @@
 #include "base/dtype.h"
 #include "base/fail.h"
 #include "cuda/backend.h"
+#include "cuda/operands.h"
 #include "steppe/device.h"
 
 namespace steppe {
@@ -35,6 +36,10 @@ Tensor copy_to(const Tensor& tensor, Device device) {
   Tensor result = allocate(tensor.dtype(), tensor.shape(), device);
   copy(tensor, result);
   return result;
+}
+
+bool has_tf32(const GpuInfo& gpu) {
+  return cuda::operand_for(DType::kFloat32, Precision::kTf32, gpu.compute_capability).uses_tensor_cores();
 }
 
 std::optional<int> first_usable_gpu() {

@@ -21,16 +21,22 @@ namespace {
 
 constexpr std::string_view kUsualChip = "sm_90";
 
+Target as_in_a_session(int gpu, Precision precision) {
+  Target target = cuda::target_of_device(gpu, precision);
+  cuda::use_calibration(target, gpu, {});
+  return target;
+}
+
 Target target_to_explain(const ExplainOptions& options) {
   if (options.target == "cpu") return {};
   if (options.target.starts_with("cuda")) {
     const int index = parse_device(options.target)->index;
     cuda::require_usable(index);
-    return cuda::target_of_device(index, options.precision);
+    return as_in_a_session(index, options.precision);
   }
   if (!options.target.empty()) return cuda::target_of_chip(options.target, options.precision);
   const std::optional<int> gpu = first_usable_gpu();
-  return gpu ? cuda::target_of_device(*gpu, options.precision) : cuda::target_of_chip(kUsualChip, options.precision);
+  return gpu ? as_in_a_session(*gpu, options.precision) : cuda::target_of_chip(kUsualChip, options.precision);
 }
 
 /// Tensors with shapes and no elements, for the required inputs and the optional ones that `shapes` names.
@@ -179,7 +185,7 @@ Explanation explain(const Model& model, const ExplainOptions& options) {
 
   Explanation explanation;
   explanation.target = target.is_gpu() ? target.accelerator->name() : "cpu";
-  explanation.precision = target.precision;
+  explanation.precision = target.asked_precision();
   for (const NamedTensor& input : inputs) explanation.shapes[input.name] = input.tensor.shape();
 
   const Feed feed = interface.arrange(inputs);

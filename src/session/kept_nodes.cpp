@@ -27,14 +27,19 @@ std::vector<Precision> mark_named(const onnx::Model& model, const Graph& graph, 
   return precisions;
 }
 
-void keep_range_downstream(const Graph& graph, std::vector<Precision>& precisions) {
+void keep_range_downstream(const Graph& graph, const Target& target, std::vector<Precision>& precisions) {
+  std::vector<bool> has_overflowed;
+  for (std::size_t source = 0; source < graph.sources.size(); ++source) {
+    has_overflowed.push_back(std::ranges::count(target.overflowed, graph.sources[source].name) > 0);
+    if (has_overflowed[source] && precisions[source] != Precision::kFp32) precisions[source] = Precision::kTf32;
+  }
   std::vector<bool> is_wide(graph.nodes.size());
   for (const Node& node : graph.nodes) {
     if (node.is_constant || node.inputs.empty() || !is_float(node.dtype)) continue;
     const bool reads_wide = std::ranges::any_of(node.inputs, [&](Value input) { return is_wide[input->id]; });
     is_wide[node.id] = reads_wide && !node.is<prim::Conv, prim::MatMul>();
     for (const int source : node.sources) {
-      if (precisions[source] == Precision::kFp32) {
+      if (precisions[source] == Precision::kFp32 || has_overflowed[source]) {
         is_wide[node.id] = true;
       } else if (reads_wide) {
         precisions[source] = Precision::kTf32;
@@ -46,9 +51,9 @@ void keep_range_downstream(const Graph& graph, std::vector<Precision>& precision
 }  // namespace
 
 std::vector<Precision> source_precisions(const onnx::Model& model, const Graph& graph, const Target& target) {
-  if (target.keep_fp32.empty()) return {};
+  if (target.keep_fp32.empty() && target.overflowed.empty()) return {};
   std::vector<Precision> precisions = mark_named(model, graph, target);
-  if (target.precision == Precision::kFp16) keep_range_downstream(graph, precisions);
+  if (target.precision == Precision::kFp16) keep_range_downstream(graph, target, precisions);
   return precisions;
 }
 

@@ -10,8 +10,11 @@
 namespace steppe {
 namespace {
 
-constexpr Spelling<Precision> kPrecisionNames[] = {
-    {Precision::kTf32, "tf32"}, {Precision::kFp32, "fp32"}, {Precision::kFp16, "fp16"}, {Precision::kBf16, "bf16"}};
+constexpr Spelling<Precision> kPrecisionNames[] = {{Precision::kTf32, "tf32"},
+                                                   {Precision::kFp32, "fp32"},
+                                                   {Precision::kFp16, "fp16"},
+                                                   {Precision::kBf16, "bf16"},
+                                                   {Precision::kAuto, "auto"}};
 
 }  // namespace
 
@@ -22,7 +25,7 @@ std::string_view name_of(Precision precision) { return spell(kPrecisionNames, pr
 Precision parse_precision(std::string_view text) {
   const std::optional<Precision> found = value_spelled(kPrecisionNames, text);
   if (!found) {
-    fail(ErrorKind::kInvalidArgument, "the precision is {}, but must be tf32, fp32, fp16 or bf16", quote(text));
+    fail(ErrorKind::kInvalidArgument, "the precision is {}, but must be tf32, fp32, fp16, bf16 or auto", quote(text));
   }
   return *found;
 }

@@ -32,7 +32,7 @@ PlanCache::PlanCache(const onnx::Model& model, const Target& target, Loader load
   const auto has_rank = [](const ValueInfo& input) { return input.shape.has_value(); };
   if (!std::ranges::all_of(model.info.inputs, has_rank)) return;
   try {
-    insert(make({}));
+    insert(precision_.until_in_range([&](const Widening& widening) { return make({.widening = widening}); }));
   } catch (const Error& error) {
     // Hints that make the graph impossible are wrong, and the first call brings the true shapes.
     if (error.kind() != ErrorKind::kInvalidModel || !model.input_shapes_are_hints) throw;
@@ -57,8 +57,15 @@ auto PlanCache::with_all_memory(const Work& work) {
 std::vector<Tensor> PlanCache::run(onnx::Assumptions assumptions, std::vector<Tensor> inputs,
                                    const std::vector<Destination>& outputs) {
   if (random_keys_) inputs.push_back(random_keys_->next());
+  return precision_.until_in_range([&](const Widening& widening) {
+    return serve({.assumptions = assumptions, .widening = widening}, inputs, outputs);
+  });
+}
+
+std::vector<Tensor> PlanCache::serve(PlanRequest first, const std::vector<Tensor>& inputs,
+                                     const std::vector<Destination>& outputs) {
   using Outcome = OrReplan<std::vector<Tensor>>;
-  return replan_until_served({std::move(assumptions)}, [&](PlanRequest& request) -> Outcome {
+  return replan_until_served(std::move(first), [&](PlanRequest& request) -> Outcome {
     const std::shared_ptr<const Entry> entry = find_or_make(request);
     if (!entry->ties.hold_for(inputs)) return Replan{Replan::Reason::kUnequalExtents};
     Outcome outcome = with_all_memory([&] { return entry->executable->run(inputs, outputs); });
@@ -110,7 +117,8 @@ std::shared_ptr<const PlanCache::Entry> PlanCache::make(const PlanRequest& asked
   return replan_until_served(asked, [&](const PlanRequest& request) -> OrReplan<std::shared_ptr<const Entry>> {
     Plan plan = specialise(model_, request.assumptions, request.applied_to(target_));
     // If only the setup needs wide indices, the plan still answers the request for narrow ones.
-    Entry entry{{request.assumptions, asked.wide_indices}, Ties(*plan.graph), plan.graph->is_partial, nullptr};
+    Entry entry{
+        {request.assumptions, asked.wide_indices, asked.widening}, Ties(*plan.graph), plan.graph->is_partial, nullptr};
     OrReplan<std::unique_ptr<Executable>> loaded = load_(std::move(plan));
     if (const auto* replan = std::get_if<Replan>(&loaded)) {
       expect(replan->reason == Replan::Reason::kWideIndices, "the setup steps have no guards or checks");
@@ -133,7 +141,8 @@ void PlanCache::insert(const std::shared_ptr<const Entry>& entry) {
   for (const auto& old : earlier) {
     const SessionStats stats = stats_of(*old->executable);
     // The new plan finds the guard's value as well as the partial one did.
-    const bool superseded = old->is_partial && entry->request.extends(old->request);
+    const bool superseded = (old->is_partial && entry->request.extends(old->request)) ||
+                            old->request.widening.step < entry->request.widening.step;
     if (!superseded && entries_.size() >= kExemptPlans) spare_bytes += stats.weight_bytes + stats.arena_bytes;
     if (!superseded && entries_.size() < kMostPlans && spare_bytes <= kMostSpareBytes) {
       entries_.push_back(old);

@@ -40,6 +40,8 @@ class PlanCache {
 
   template <class Work>
   auto with_all_memory(const Work& work);
+  std::vector<Tensor> serve(PlanRequest first, const std::vector<Tensor>& inputs,
+                            const std::vector<Destination>& outputs);
   std::shared_ptr<const Entry> find(const PlanRequest& request);
   std::shared_ptr<const Entry> find_or_make(const PlanRequest& request);
   std::shared_ptr<const Entry> make(const PlanRequest& asked);
@@ -49,6 +51,7 @@ class PlanCache {
   Target target_;
   Loader load_;
   std::optional<RandomKeys> random_keys_;
+  AutoPrecision precision_{target_};
 
   /// Held while a plan is made, so that two threads do not make the same one. Runs go on meanwhile.
   std::mutex making_;

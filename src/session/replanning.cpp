@@ -17,15 +17,16 @@ constexpr int kMostContradictions = 4;
 bool PlanRequest::extends(const PlanRequest& other) const {
   const onnx::Assumptions& own = assumptions;
   const onnx::Assumptions& asked = other.assumptions;
-  return wide_indices == other.wide_indices && own.tie_named_dimensions == asked.tie_named_dimensions &&
-         own.regular_shapes == asked.regular_shapes && own.ranks == asked.ranks &&
-         own.scalar_ranks == asked.scalar_ranks && own.replaced_defaults == asked.replaced_defaults &&
-         own.guards.size() >= asked.guards.size() &&
+  return wide_indices == other.wide_indices && widening.step == other.widening.step &&
+         own.tie_named_dimensions == asked.tie_named_dimensions && own.regular_shapes == asked.regular_shapes &&
+         own.ranks == asked.ranks && own.scalar_ranks == asked.scalar_ranks &&
+         own.replaced_defaults == asked.replaced_defaults && own.guards.size() >= asked.guards.size() &&
          std::equal(asked.guards.begin(), asked.guards.end(), own.guards.begin());
 }
 
 Target PlanRequest::applied_to(Target target) const {
   target.wide_indices = target.wide_indices || wide_indices;
+  widening.apply_to(target);
   return target;
 }
 

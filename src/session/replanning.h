@@ -8,6 +8,7 @@
 #include "ir/target.h"
 #include "onnx/import.h"
 #include "plan/replan.h"
+#include "session/auto_precision.h"
 
 namespace steppe {
 
@@ -15,10 +16,11 @@ namespace steppe {
 struct PlanRequest {
   onnx::Assumptions assumptions;
   bool wide_indices = false;
+  Widening widening;
 
   /// A plan made for this request is worth trying for `other`: it agrees on all that `other` knows so far.
   bool extends(const PlanRequest& other) const;
-  /// `target`, with 64-bit indices if the request needs them.
+  /// `target`, with the indices and the precisions that the request needs.
   Target applied_to(Target target) const;
 };
 

@@ -33,6 +33,7 @@ DeviceChoice choose_device(const std::optional<Device>& asked) {
 Target target_for(Device device, const SessionOptions& options) {
   Target target = device.is_cuda() ? cuda::target_of_device(device.index, options.precision) : Target{};
   target.keep_fp32 = options.keep_fp32;
+  if (device.is_cuda()) cuda::use_calibration(target, device.index, options.cache_dir);
   return target;
 }
 
@@ -84,7 +85,7 @@ Session::~Session() {
 const ModelInfo& Session::info() const { return state_->model.info(); }
 Device Session::device() const { return state_->choice.device; }
 const std::string& Session::device_reason() const { return state_->choice.reason; }
-Precision Session::precision() const { return state_->target.precision; }
+Precision Session::precision() const { return state_->target.asked_precision(); }
 SessionStats Session::stats() const { return state_->plans.stats(); }
 
 std::vector<Tensor> Session::run(const std::vector<NamedTensor>& inputs) const {

@@ -28,6 +28,7 @@ double default_tolerance(Precision precision) {
   switch (precision) {
     case Precision::kFp32: return 0.001;
     case Precision::kTf32: return 0.01;
+    case Precision::kAuto:
     case Precision::kFp16: return 0.02;
     case Precision::kBf16: return 0.16;
   }

@@ -51,7 +51,7 @@ def test_the_available_providers_follow_the_machine():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "fp8"}, 'the precision is "fp8", but must be tf32, fp32, fp16 or bf16'),
+        ({"precision": "fp8"}, 'the precision is "fp8", but must be tf32, fp32, fp16, bf16 or auto'),
         ({"providers": ["ROCMExecutionProvider"]}, "Steppe has no provider 'ROCMExecutionProvider'"),
         ({"providers": [("CUDAExecutionProvider", {"precison": "fp16"})]}, "has no option 'precison'"),
         ({"providers": [("CUDAExecutionProvider", {"device_id": -1})]}, "device_id is -1"),

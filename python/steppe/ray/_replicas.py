@@ -26,8 +26,10 @@ class Replica:
     def __post_init__(self) -> None:
         if self.device not in ("cuda", "cpu"):
             raise errors.InvalidArgument(f"device is {self.device!r}, but must be 'cuda' or 'cpu'; Ray picks the GPU")
-        if self.precision not in ("tf32", "fp32", "fp16", "bf16"):
-            raise errors.InvalidArgument(f"the precision is {self.precision!r}, but must be tf32, fp32, fp16 or bf16")
+        if self.precision not in ("tf32", "fp32", "fp16", "bf16", "auto"):
+            raise errors.InvalidArgument(
+                f"the precision is {self.precision!r}, but must be tf32, fp32, fp16, bf16 or auto"
+            )
         require_count("threads", self.threads)
         node_names(self.keep_fp32, "keep_fp32")
 

@@ -35,11 +35,6 @@ constexpr Header kHeaders[] = {
 #include "kernel_sources.inc"
 };
 
-std::string hash_of(std::string_view bytes) {
-  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
-  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
-}
-
 /// It covers the key too, so that a sound entry under the wrong name does not pass.
 std::string checksum(const std::string& key, std::string_view cubin) { return hash_of(key + hash_of(cubin)); }
 
@@ -100,6 +95,13 @@ std::vector<std::string> options_for(int compute_capability, const Nvrtc& nvrtc)
 }
 
 }  // namespace
+
+std::string hash_of(std::string_view bytes) {
+  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
+  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
+fs::path cache_folder(const fs::path& given) { return given.empty() ? default_folder() : given; }
 
 KernelCache::KernelCache(int compute_capability, fs::path folder)
     : nvrtc_(nvrtc_for(compute_capability)),

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "cuda/codegen/routine.h"
@@ -45,6 +46,11 @@ class KernelCache {
   std::int64_t compiled_ = 0;
   bool must_write_ = false;
 };
+
+/// In hexadecimal digits.
+std::string hash_of(std::string_view bytes);
+/// The folder of a cache that is given this one. Empty if there is none.
+std::filesystem::path cache_folder(const std::filesystem::path& given);
 
 /// The sources of `routines`, each text once.
 std::vector<const KernelSource*> distinct_sources(const std::vector<std::unique_ptr<Routine>>& routines);

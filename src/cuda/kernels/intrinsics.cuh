@@ -133,6 +133,14 @@ __device__ __forceinline__ float quick_reciprocal(float x) {
   return x;
 }
 
+/// Keeps the compiler from regrouping a sum. It would give each of several addresses a register or an addition of its
+/// own, where they could share a term.
+template <class Word>
+__device__ __forceinline__ Word opaque(Word value) {
+  if constexpr (sizeof(Word) == 4) asm("" : "+r"(value));
+  return value;
+}
+
 // Asynchronous copies, which are plain ones before sm_80.
 
 /// Copies 16 bytes to shared memory, or writes zeros there and reads nothing unless `valid`.
@@ -143,6 +151,13 @@ __device__ __forceinline__ void cp_async(void* to, const void* from, bool valid)
 #else
   *static_cast<uint4*>(to) = valid ? *static_cast<const uint4*>(from) : uint4{};
 #endif
+}
+
+/// The same to `offset` bytes past `to`. A constant offset becomes part of the instruction. Only from sm_80.
+__device__ __forceinline__ void cp_async(char* to, int offset, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(opaque(shared_address(to)) + offset), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
 }
 
 /// Waits for all of this thread's `cp_async`.

@@ -37,6 +37,7 @@ class Reader {
     find_selects();
     find_overheads();
     find_distance_from_limit();
+    find_idle_tensor_cores();
     find_profiler_cost();
     find_costliest_operator();
     find_costliest_node();
@@ -383,6 +384,23 @@ class Reader {
     findings_.push_back(std::move(finding));
   }
 
+  void find_idle_tensor_cores() {
+    const auto precision = profile_.environment.find("precision");
+    if (!ours_ || !profile_.environment.contains("tf32") || precision == profile_.environment.end() ||
+        !is_one_of(precision->second, "tf32 bf16"))
+      return;
+    const std::vector<int> plain = select([&](int k) { return kernel(k).detail.ends_with("FMA"); });
+    const double us = summary_.total_us(plain);
+    if (!is_notable(us)) return;
+    explain(plain);
+    findings_.push_back(
+        {"idle_tensor_cores", us, "Products without the tensor cores take " + of_run(us),
+         fmt::format("This GPU has no {}, so these run in plain float32: {}.", precision->second, list_kernels(plain)),
+         "Run with --precision auto, which uses float16 wherever it does not overflow, and confirm the "
+         "results with `steppe check`.",
+         plain});
+  }
+
   void find_profiler_cost() {
     constexpr double kNegligibleUs = 20;
     if (!summary_.unprofiled_us) return;
@@ -401,7 +419,8 @@ class Reader {
     const OperatorCost& top = costs[0];
     const auto precision = profile_.environment.find("precision");
     const bool could_halve = ours_ && on_gpu_ && is_matrix_operator(top.op_type) &&
-                             precision != profile_.environment.end() && !precision->second.ends_with("16");
+                             precision != profile_.environment.end() && !precision->second.ends_with("16") &&
+                             precision->second != "auto";
     findings_.push_back({"costliest_operator", top.us,
                          fmt::format("{} takes {}, in {}", printable(top.op_type), of_run(top.us),
                                      counted(std::ssize(top.kernels), unit_)),

@@ -22,7 +22,7 @@ Profile Anonymizer::anonymize(Profile profile) {
   profile.file.clear();
   profile.inputs.clear();
   std::erase_if(profile.environment, [](const auto& entry) {
-    return !is_one_of(entry.first, "version device gpu precision driver nvrtc cpu threads system");
+    return !is_one_of(entry.first, "version device gpu tf32 precision driver nvrtc cpu threads system");
   });
   for (ProfileKernel& kernel : profile.kernels) {
     if (profile.engine == Engine::kOnnxRuntime) replace_operator(kernel.kind);

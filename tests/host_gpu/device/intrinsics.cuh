@@ -51,6 +51,11 @@ inline float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float quick_divide(float a, float b) { return a / b; }
 inline float quick_reciprocal(float x) { return 1 / x; }
 
+template <class Word>
+Word opaque(Word value) {
+  return value;
+}
+
 inline void cp_async(void* to, const void* from, bool valid) {
   if (__CUDA_ARCH__ >= 800) {
     host_gpu::start_copy(to, valid ? from : nullptr);
@@ -58,6 +63,8 @@ inline void cp_async(void* to, const void* from, bool valid) {
     *static_cast<uint4*>(to) = valid ? *static_cast<const uint4*>(from) : uint4{};
   }
 }
+
+inline void cp_async(char* to, int offset, const void* from, bool valid) { cp_async(to + offset, from, valid); }
 
 inline void cp_async_commit() { host_gpu::commit_copies(); }
 

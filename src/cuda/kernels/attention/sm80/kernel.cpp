@@ -12,6 +12,9 @@ namespace {
 constexpr int kLeastTileN = 16;
 /// Leaves room for three blocks on a multiprocessor of a large chip.
 constexpr int kSharedBudget = 72 * 1024;
+/// With less, a multiprocessor is one that has few tensor cores for its registers, and four blocks keep them busy.
+constexpr int kSharedForFiveBlocks = 128 * 1024;
+constexpr int kLongSequence = 512;
 /// The registers allow so many blocks of the first tile on a multiprocessor, whatever the head.
 constexpr int kSureBlocksPerSm = 2;
 /// What a score function is assumed to load for each key, before it is generated.
@@ -26,8 +29,11 @@ struct Sm80AttentionTile {
   bool may_split = false;
 };
 
-int bytes_per_key(const OperandTraits& operand, HeadSizes sizes, int column_bytes) {
-  const AttentionStage stage{.element_bytes = operand.bytes(), .head_size = sizes.head, .value_size = sizes.value};
+int bytes_per_key(const Card& card, const OperandTraits& operand, HeadSizes sizes, int column_bytes) {
+  const AttentionStage stage{.element_bytes = operand.bytes(),
+                             .head_size = sizes.head,
+                             .value_size = sizes.value,
+                             .has_cp_async = card.chip->features.cp_async};
   return kAttentionStages * stage.bytes_per_key(std::max(column_bytes, 1));
 }
 
@@ -35,14 +41,19 @@ class Sm80AttentionKernel final : public AttentionKernel {
  public:
   Sm80AttentionKernel(AttentionRoutine& routine, bool yields_large_problems) : routine_(routine) {
     routine.detail = fmt::format("{} mma.sync", routine.operand.name);
-    const int key_bytes = bytes_per_key(routine.operand, routine.sizes, routine.column_bytes);
+    const int key_bytes = bytes_per_key(routine.card(), routine.operand, routine.sizes, routine.column_bytes);
     const int room = routine.card().shared_bytes_per_block;
     const int tile_n = 64 * key_bytes <= std::min(kSharedBudget, room) ? 64 : 32 * key_bytes <= room ? 32 : kLeastTileN;
     std::vector<Sm80AttentionTile> tiles{{.tile_n = tile_n, .may_split = routine.may_split()}};
     if (routine.is_aligned && !yields_large_problems && routine.sizes.head <= 64 && routine.sizes.value <= 64) {
       // The second tile is for many queries. Narrow operands leave the registers for more blocks.
       const bool is_narrow = routine.operand.bytes() <= 2;
-      tiles.push_back({.tile_n = 32, .mmas_m = is_narrow ? 1 : 2, .blocks_per_sm = is_narrow ? 5 : 2});
+      const int most_blocks = routine.card().shared_bytes_per_block >= kSharedForFiveBlocks ? 5 : 4;
+      tiles.push_back({.tile_n = 32, .mmas_m = is_narrow ? 1 : 2, .blocks_per_sm = is_narrow ? most_blocks : 2});
+      // The third is for long sequences, over which half as many reads of shared memory outweigh occupancy. It leaves
+      // no registers for a score function that loads.
+      if (is_narrow && tile_n == 64 && routine.column_bytes == 0)
+        tiles.push_back({.tile_n = 64, .mmas_m = 2, .blocks_per_sm = 2});
     }
     for (const Sm80AttentionTile& tile : tiles) {
       const int source = routine.add_variant(
@@ -62,7 +73,10 @@ class Sm80AttentionKernel final : public AttentionKernel {
     const int tile_m = variants.front().tile_m;
     const bool is_large =
         routine_.queries(frame) > tile_m && routine_.work_items(frame, 2 * tile_m) >= routine_.card().multiprocessors;
-    return is_large ? static_cast<int>(variants.size()) - 1 : 0;
+    if (!is_large || variants.size() == 1) return 0;
+    const bool is_long = std::min(routine_.queries(frame), routine_.keys(frame)) >= kLongSequence &&
+                         routine_.work_items(frame, 2 * tile_m) >= 2 * routine_.card().multiprocessors;
+    return is_long ? static_cast<int>(variants.size()) - 1 : 1;
   }
 
   void complete(Frame& frame, const Control& control, int /*variant*/, const AttentionProblem& problem,
@@ -78,7 +92,7 @@ class Sm80AttentionKernel final : public AttentionKernel {
 
 bool sm80_attention_fits(const Card& card, const OperandTraits& operand, HeadSizes sizes) {
   return operand.uses_tensor_cores() &&
-         kLeastTileN * bytes_per_key(operand, sizes, kMostColumnBytes) <= card.shared_bytes_per_block;
+         kLeastTileN * bytes_per_key(card, operand, sizes, kMostColumnBytes) <= card.shared_bytes_per_block;
 }
 
 std::unique_ptr<AttentionKernel> make_sm80_attention(AttentionRoutine& routine, bool yields_large_problems) {

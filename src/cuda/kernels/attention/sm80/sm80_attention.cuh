@@ -77,7 +77,7 @@ class Sm80Attention {
   static constexpr int kMaskBlock = Traits::kBlockSize > 0 ? Traits::kBlockSize : kTileM;
   static constexpr bool kIsPacked = sizeof(T) == 2;  ///< A register holds two elements.
   static constexpr int kLanes = kVectorBytes / sizeof(T);
-  static constexpr AttentionStage kStage{sizeof(T), Traits::kHeadSize, Traits::kValueSize};
+  static constexpr AttentionStage kStage{sizeof(T), Traits::kHeadSize, Traits::kValueSize, __CUDA_ARCH__ >= 800};
   static constexpr int kMmasK = kStage.key_bytes() / kMmaKBytes;
   static constexpr int kValueMmasN = kStage.value_mmas_n();
   static constexpr int kKeyPitch = kStage.key_pitch();

@@ -16,9 +16,11 @@ struct AttentionStage {
   int element_bytes;
   int head_size;
   int value_size;
+  /// Without it, keys and values pass through registers, which leaves fewer for the queries.
+  bool has_cp_async;
 
   /// In registers. A larger head loads its queries again for each tile, a vector for two instructions at a time.
-  constexpr bool keeps_queries() const { return head_size * element_bytes <= 16 * kMmaKBytes; }
+  constexpr bool keeps_queries() const { return head_size * element_bytes <= (has_cp_async ? 16 : 12) * kMmaKBytes; }
   constexpr int key_bytes() const {
     const int multiple = keeps_queries() ? kMmaKBytes : 2 * kMmaKBytes;
     return (head_size * element_bytes + multiple - 1) / multiple * multiple;

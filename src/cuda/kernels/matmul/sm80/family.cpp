@@ -6,202 +6,186 @@
 #include <utility>
 
 #include "base/fail.h"
-#include "cuda/codegen/stage.h"
 #include "cuda/kernels/families.h"
-#include "cuda/kernels/matmul/sm80/tiles.h"
+#include "cuda/kernels/matmul/sm80/cost.h"
+#include "cuda/kernels/matmul/sm80/loaders.h"
 #include "ir/plain_views.h"
 
 namespace steppe::cuda {
 namespace sm80 {
 namespace {
 
-using Code = Instruction::Code;
-
-/// More than any tile, or any number of stages in flight, reaches past the end of an operand.
-constexpr int kMaxTileOverhang = 1 << 12;
-
-/// If a loader's results are the lanes of its only load, in order: that load.
-std::optional<Instruction> sole_load(const Program& program, int lanes) {
-  std::optional<Instruction> load;
-  for (const Instruction& step : program) {
-    if (step.code == Code::kLoad && (std::exchange(load, step) || step.width != lanes)) return std::nullopt;
-    if (step.code != Code::kResult) continue;
-    const Instruction& lane = program[step.operands[0]];
-    if (lane.code != Code::kLane || lane.immediate != step.immediate) return std::nullopt;
+/// A product's extents, and the room that it has for split-K.
+struct Extents {
+  explicit Extents(const Node& head)
+      : line_axes(head.inputs[prim::MatMul::kB].rank() == 2 ? static_cast<int>(head.shape.size()) - 1 : 1),
+        result(Stack::of(head.shape, line_axes)),
+        batch(product(result.batch)),
+        m(product(result.lines)),
+        k(head.inputs[prim::MatMul::kA].dim(-1)) {
+    // A larger result fills any GPU as it is, and a shallower split does not repay the second launch.
+    constexpr std::int64_t kMostPartialSums = 1 << 22;
+    constexpr std::int64_t kLeastSplitDepth = 256;
+    const Expr sums = batch * m * round_up(result.length, kVectorBytes);
+    if (sums.has(Origin::kCount) || k.has(Origin::kCount) || k.range().high < 2 * kLeastSplitDepth ||
+        sums.range().low > kMostPartialSums / 2)
+      return;
+    const Expr room = floor_div(kMostPartialSums, max(sums, 1));
+    most_splits = max(min(min(floor_div(k, kLeastSplitDepth), room), kMostSplits), 1);
+    scratch_bytes = less(1, most_splits) * most_splits * sums * size_of(DType::kFloat32);
   }
-  return load;
-}
 
-/// The loader with the offset and the guard of `load` as its results.
-Program locating(Program program, const Instruction& load) {
-  for (Instruction& step : program) {
-    if (step.code == Code::kResult) step = {};
-  }
-  program.push_back({.code = Code::kResult, .immediate = 0, .operands = {load.operands[0]}});
-  if (load.guard != kAlways) program.push_back({.code = Code::kResult, .immediate = 1, .operands = {load.guard}});
-  return without_dead_code(std::move(program));
-}
+  bool may_split() const { return most_splits != 1; }
 
+  int line_axes;
+  Stack result;
+  Dim batch;
+  Dim m;
+  Dim k;
+  Expr most_splits = 1;
+  Expr scratch_bytes = 0;
+};
+
+/// The first launch multiplies. If that splits K, a second adds up the splits.
 class MatmulRoutine final : public GeneratedRoutine {
  public:
-  MatmulRoutine(const Plan& plan, const Kernel& kernel)
-      : GeneratedRoutine(plan),
-        operand_(card_.operand(kernel.head->inputs[0].dtype(), plan.target.precision_of(kernel.head->sources))),
-        lanes_(operand_.lanes()) {
-    const Value a = kernel.head->inputs[prim::MatMul::kA];
-    const Value b = kernel.head->inputs[prim::MatMul::kB];
-    kind = kernel.head->as<prim::MatMul>()->is_convolution ? "conv" : "matmul";
-    detail = fmt::format("{} {}", operand_.name, operand_.uses_tensor_cores() ? "mma.sync" : "FMA");
-
-    const int line_axes = b.rank() == 2 ? kernel.head.rank() - 1 : 1;
-    const Stack result = Stack::of(kernel.head.shape(), line_axes);
-    const Dim batch = product(result.batch);
-    const Dim m = product(result.lines);
-    const Dim n = result.length;
-    const Dim& k = a.dim(-1);
-    batch_ = want(batch);
-    m_ = want_bound(m);
-    n_ = want(n);
-    k_ = want(k);
-    std::string support = print_loader("LoaderA", plan, kernel, prim::MatMul::kA, Stack::of(a.shape(), line_axes));
-    Stack columns = Stack::of(b.shape(), 1);
-    std::swap(columns.lines[0], columns.length);
-    support += print_loader("LoaderB", plan, kernel, prim::MatMul::kB, columns);
-    support += print_epilogue(plan, kernel, signature, result, lanes_);
-    support += print_extents(plan, kernel, signature, {m});
-
-    tiles_ = tiles_for(n.range().high, operand_, cp_async_operands_ == 2, card_);
-    if (!is_forced_ && std::ranges::all_of(Shape{batch, m, n, k}, &Expr::is_constant))
-      tiles_ = {tiles_[tile_for({&operand_, batch.offset(), m.offset(), n.offset(), k.offset()})]};
-    for (const Sm80Tile& tile : tiles_) {
-      const std::string config = fmt::format("Sm80Config<{}, {}, {}, {}, {}, {}, {}>", operand_.device_name,
-                                             stages_of(tile, card_, cp_async_operands_ > 0), tile.warps_m, tile.warps_n,
-                                             tile.warps_k, tile.mmas_m, tile.mmas_n);
-      add_source({.header = "sm80_matmul.cuh",
-                  .members = "Sm80Problem problem;",
-                  .support = support,
-                  .bounds = fmt::format("{}, {}", tile.threads(), tile.blocks_per_sm),
-                  .body = fmt::format("  sm80_matmul<{}, Extents, LoaderA, LoaderB, Epilogue>(args);\n", config)});
-    }
-  }
+  MatmulRoutine(const Plan& plan, const Kernel& kernel) : MatmulRoutine(plan, kernel, Extents(*kernel.head)) {}
 
   bool prepare(Frame& frame, const Control& control, Launch& launch) const override {
-    const ProblemShape shape{.operand = &operand_,
-                             .batch = get(frame, batch_),
+    const ProblemShape shape{.batch = get(frame, batch_),
                              .m = most(frame, m_),
                              .n = get(frame, n_),
-                             .k = get(frame, k_)};
-    if (shape.batch == 0 || shape.m == 0 || shape.n == 0) return false;
-    launch.variant = static_cast<int>(tile_for(shape));
-    const Sm80Tile& tile = tiles_[launch.variant];
-    const std::int64_t blocks = shape.blocks(tile);
-    if (blocks > std::numeric_limits<int>::max()) {
+                             .k = get(frame, k_),
+                             .most_splits = get(frame, most_splits_)};
+    if (shape.batch == 0 || shape.m == 0 || shape.n == 0 || (control.phase > 0 && shape.most_splits == 1)) return false;
+    const Schedule schedule = fixed_       ? *fixed_
+                              : is_forced_ ? model_->numbered(shape, std::max<std::int64_t>(forced_tile(), 0))
+                                           : model_->choose(shape);
+    if (control.phase > 0 && schedule.splits == 1) return false;
+    const Sm80Tile& tile = model_->tiles()[schedule.tile];
+    if (shape.tiles(tile) > std::numeric_limits<int>::max()) {
       fail(ErrorKind::kInvalidArgument, "{} products of {} by {} are more than a GPU can launch at once", shape.batch,
            shape.m, shape.n);
     }
-    launch.grid = {static_cast<unsigned>(blocks), 1, 1};
-    launch.block = {static_cast<unsigned>(tile.threads()), 1, 1};
     launch.cluster = 1;
-    launch.shared_bytes = shared_bytes_of(shape, tile, card_, cp_async_operands_ > 0);
-    write_arguments(frame, control, launch,
-                    Sm80Problem{.n = shape.n,
-                                .k = shape.k,
-                                .tiles_m = divisor_for(divide_up(shape.m, tile.tile_m())),
-                                .tiles_n = divisor_for(divide_up(shape.n, tile.tile_n()))});
+    if (control.phase == 0) {
+      launch.variant = variants_[schedule.tile];
+      launch.grid = {static_cast<unsigned>(shape.tiles(tile)), static_cast<unsigned>(schedule.splits), 1};
+      launch.block = {static_cast<unsigned>(tile.threads()), 1, 1};
+      launch.shared_bytes = model_->shared_bytes(shape, schedule);
+    } else {
+      const std::int64_t vectors = shape.batch * shape.m * divide_up(shape.n, operand_.lanes());
+      launch.variant = static_cast<int>(sources.size()) - 1;
+      launch.grid = {static_cast<unsigned>(divide_up(vectors, kSplitSumThreads)), 1, 1};
+      launch.block = {kSplitSumThreads, 1, 1};
+      launch.shared_bytes = 0;
+    }
+    if (launch.wants_note) {
+      launch.note = fmt::format("{}x{}x{}x{}: {}, split-K {}", shape.batch, shape.m, shape.n, shape.k, name_of(tile),
+                                schedule.splits);
+    }
+    write_arguments(frame, control, launch, problem_of(frame, shape, schedule));
     return true;
   }
 
  private:
-  std::size_t tile_for(const ProblemShape& shape) const {
-    return is_forced_ ? forced_tile() % tiles_.size() : choose_tile(shape, tiles_, card_);
+  MatmulRoutine(const Plan& plan, const Kernel& kernel, const Extents& extents)
+      : GeneratedRoutine(plan),
+        operand_(card_.operand(kernel.head->inputs[0].dtype(), plan.target.precision_of(kernel.head->sources))),
+        scratch_(kernel.scratch),
+        batch_(want(extents.batch)),
+        m_(want_bound(extents.m)),
+        n_(want(extents.result.length)),
+        k_(want(extents.k)),
+        most_splits_(want(extents.most_splits)) {
+    using enum prim::MatMul::Operand;
+    kind = kernel.head->as<prim::MatMul>()->is_convolution ? "conv" : "matmul";
+    detail = fmt::format("{} {}", operand_.name, operand_.uses_tensor_cores() ? "mma.sync" : "FMA");
+
+    const Values& inputs = kernel.head->inputs;
+    const Dim& n = extents.result.length;
+    Stack columns = Stack::of(inputs[kB].shape(), 1);
+    std::swap(columns.lines[0], columns.length);
+    const Loader a =
+        print_loader(plan, kernel, signature, operand_, kA, Stack::of(inputs[kA].shape(), extents.line_axes));
+    const Loader b = print_loader(plan, kernel, signature, operand_, kB, columns);
+    std::string results = print_epilogue(plan, kernel, signature, extents.result, operand_.lanes());
+    results += print_extents(plan, kernel, signature, {extents.m});
+
+    model_.emplace(tiles_for(n.range().high, operand_, a.cost, b.cost, card_), operand_, card_);
+    if (!is_forced_ && std::ranges::all_of(Shape{extents.batch, extents.m, n, extents.k}, &Expr::is_constant))
+      fixed_ = schedule_at_load(
+          {extents.batch.offset(), extents.m.offset(), n.offset(), extents.k.offset(), extents.most_splits.offset()});
+    // Trials compile all variants at once, and so on all cores.
+    const bool needs_all = !fixed_ || card_.trial;
+    for (int tile = 0; tile < model_->tiles().size(); ++tile) {
+      variants_.push_back(static_cast<int>(sources.size()));
+      if (needs_all || tile == fixed_->tile) add_variant(model_->tiles()[tile], a.source + b.source + results);
+    }
+    if (extents.may_split() && (needs_all || fixed_->splits > 1)) {
+      add_source({.header = "sm80_split_k.cuh",
+                  .members = "Sm80Problem problem;",
+                  .support = results,
+                  .bounds = fmt::to_string(kSplitSumThreads),
+                  .body = fmt::format("  sm80_sum_splits<{}, Extents, Epilogue>(args);\n", operand_.lanes())});
+    }
   }
 
-  /// Lines are the rows of A or the columns of B; what lies outside is zero.
-  Program write_loader(const Plan& plan, const Kernel& kernel, int input, const Stack& stack, bool is_k_major,
-                       Signature& into) const {
-    ProgramWriter writer(plan, into, /*shareable=*/true);
-    const Expr matrix = writer.coordinate(kBatchArgument, product(stack.batch));
-    // A tile may reach past the end of either axis, so the guard has coordinates of its own, with room for that.
-    const auto coordinate = [&](int position, const Dim& extent, bool is_vector, int lane) {
-      const Expr own = writer.symbol_for(writer.argument(writer.index_type(), position),
-                                         is_vector ? ceil_div(extent, lanes_) : extent);
-      return is_vector ? own * lanes_ + lane : own;
-    };
-    Points points;
-    for (int lane = 0; lane < lanes_; ++lane) {
-      Register guard = kAlways;
-      const auto guarded = [&](int position, const Dim& extent, bool is_vector) {
-        guard = writer.narrow(guard, less(coordinate(position, extent + kMaxTileOverhang, is_vector, lane), extent));
-        return coordinate(position, extent, is_vector, lane);
-      };
-      const Expr line = guarded(kLineArgument, product(stack.lines), !is_k_major);
-      const Expr k = guarded(kPositionArgument, stack.length, is_k_major);
-      points.push_back({stack.index(matrix, line, k), guard});
-      if (input == prim::MatMul::kB) std::swap(points.back().index.rbegin()[0], points.back().index.rbegin()[1]);
-    }
-    FusedCode code(plan, kernel, writer);
-    const Value operand = kernel.head->inputs[input];
-    const Registers values = code.evaluate(operand, points);
-    const Register zero = writer.constant(DType::kFloat32, 0);
-    for (int lane = 0; lane < lanes_; ++lane) {
-      writer.result(lane, writer.apply(MapOp::kSelect,
-                                       {code.is_loaded(operand) ? kAlways : points[lane].guard, values[lane], zero}));
-    }
-    return writer.finish();
+  Schedule schedule_at_load(const ProblemShape& shape) const {
+    if (shape.batch == 0 || shape.m == 0 || shape.n == 0) return {};
+    if (!card_.trial) return model_->choose(shape);
+    const std::vector<Schedule> candidates = model_->candidates(shape);
+    card_.trial->candidates.clear();
+    for (const Schedule& candidate : candidates) card_.trial->candidates.push_back(model_->estimate(shape, candidate));
+    return candidates.at(card_.trial->chosen);
   }
 
-  std::string print_loader(std::string_view name, const Plan& plan, const Kernel& kernel, int input,
-                           const Stack& stack) {
-    const auto count_loads = [&](bool is_k_major) {
-      Signature unused;
-      return std::ranges::count(write_loader(plan, kernel, input, stack, is_k_major, unused), Code::kLoad,
-                                &Instruction::code);
-    };
-    // The order that the kernel wants in shared memory, unless the other takes fewer loads.
-    const bool is_b = input == prim::MatMul::kB;
-    const bool wants_k_major = !is_b || operand_.uses_tensor_cores();
-    const auto loads_as_wanted = count_loads(wants_k_major);
-    const bool transposes = loads_as_wanted > 1 && count_loads(!wants_k_major) < loads_as_wanted;
-    const bool is_k_major = wants_k_major != transposes;
-    Program program = write_loader(plan, kernel, input, stack, is_k_major, signature);
-    const auto load = transposes ? std::nullopt : sole_load(program, lanes_);
-    const bool is_stored_so = load && signature.buffers[load->immediate].dtype == operand_.dtype;
-    const bool uses_cp_async = is_stored_so && card_.chip->features.cp_async;
-    std::string base;
-    if (uses_cp_async) {
-      ++cp_async_operands_;
-      base = fmt::format("  static STEPPE_DEVICE auto base(const Arguments& args) {{ return args.b{}; }}\n",
-                         load->immediate);
-      program = locating(std::move(program), *load);
-    }
-    // `lower_matmul` has rounded a weight.
-    const bool needs_rounding =
-        uses_cp_async && operand_.rounding && !(is_b && kernel.head->inputs[input]->is_constant);
-    int overflow = -1;
-    if (operand_.may_overflow && !is_stored_so && kernel.head->inputs[input].dtype() != operand_.dtype) {
-      const int source = kernel.head->sources.empty() ? -1 : kernel.head->sources.front();
-      overflow = ProgramWriter(plan, signature).add_failure({Failure::Kind::kHalfOverflow, source});
-    }
-    const std::string loads = fmt::format("{}Loads", name);
-    return print_stage(loads, plan, kernel, signature, program, false) +
-           fmt::format(
-               "struct {} : {} {{\n  static constexpr bool kIsKMajor = {}, kUsesCpAsync = {}, kNeedsRounding = {};\n"
-               "  static constexpr int kOverflow = {};\n{}}};\n",
-               name, loads, is_k_major, uses_cp_async, needs_rounding, overflow, base);
+  void add_variant(const Sm80Tile& tile, std::string_view support) {
+    const std::string config =
+        fmt::format("Sm80Config<{}, {}, {}, {}, {}, {}, {}, {}, {}>", operand_.device_name, tile.warps_m, tile.warps_n,
+                    tile.warps_k, tile.mmas_m, tile.mmas_n, tile.blocks_per_sm, tile.slice_k_bytes, tile.stages);
+    add_source({.header = "sm80_matmul.cuh",
+                .members = "Sm80Problem problem;",
+                .support = support,
+                .bounds = fmt::format("{}, {}", tile.threads(), tile.blocks_per_sm),
+                .body = fmt::format("  sm80_matmul<{}, Extents, LoaderA, LoaderB, Epilogue>(args);\n", config)});
+  }
+
+  Sm80Problem problem_of(const Frame& frame, const ProblemShape& shape, const Schedule& schedule) const {
+    constexpr int kBandTiles = Sm80Problem::kBandTiles;
+    const Sm80Tile& tile = model_->tiles()[schedule.tile];
+    const std::int64_t tiles_m = divide_up(shape.m, tile.tile_m());
+    const std::int64_t tiles_n = divide_up(shape.n, tile.tile_n());
+    return {.n = shape.n,
+            .k = shape.k,
+            .split_k = schedule.split_k,
+            .splits = schedule.splits,
+            .batch = static_cast<int>(shape.batch),
+            .tiles_of_matrix = divisor_for(tiles_m * tiles_n),
+            .tiles_of_band = divisor_for(kBandTiles * tiles_n),
+            .whole_bands = static_cast<int>(tiles_m / kBandTiles),
+            .last_band_tiles = divisor_for(tiles_m % kBandTiles),
+            .partial_sums = schedule.splits > 1 ? static_cast<float*>(frame.addresses[scratch_]) : nullptr};
   }
 
   const OperandTraits& operand_;
-  int lanes_;
-  /// Those that go to shared memory without passing through registers.
-  int cp_async_operands_ = 0;
-  Wanted batch_ = 0;
-  Wanted m_ = 0;
-  Wanted n_ = 0;
-  Wanted k_ = 0;
-  std::vector<Sm80Tile> tiles_;
+  int scratch_;
+  Wanted batch_;
+  Wanted m_;
+  Wanted n_;
+  Wanted k_;
+  Wanted most_splits_;
+  std::optional<CostModel> model_;
+  /// With constant extents, the choice is made at load, and only its kernels are compiled.
+  std::optional<Schedule> fixed_;
+  /// For each tile, its place in `sources`. The kernel that adds up splits comes last there.
+  std::vector<int> variants_;
 };
 
 class Family final : public FamilyOf<MatmulRoutine, MatrixFamily> {
+  int launches_of(const Node& head) const override { return Extents(head).may_split() ? 2 : 1; }
+  Expr scratch_bytes(const Node& head) const override { return Extents(head).scratch_bytes; }
+
   Value lower_matmul(const MatrixWork& work, const prim::MatMul& product, const OperandTraits& operand,
                      bool /*may_store_x*/) const override {
     Builder& b = builder_of(work.x);

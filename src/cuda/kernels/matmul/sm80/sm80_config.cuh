@@ -6,14 +6,13 @@
 
 namespace steppe {
 
-template <OperandType kOperand, int kStageCount, int... kTileMembers>
+template <OperandType kOperand, int... kTileMembers>
 struct Sm80Config {
   using Element = typename ElementOf<kOperand>::Type;
   static constexpr OperandType kType = kOperand;
   static constexpr bool kUsesTensorCores = kType != OperandType::kFloat32;
   /// The elements in a vector.
   static constexpr int kLanes = kVectorBytes / sizeof(Element);
-  static constexpr int kStages = kStageCount;
 
   static constexpr Sm80Tile kTile{kTileMembers...};
   static constexpr int kWarpsM = kTile.warps_m, kWarpsN = kTile.warps_n, kWarpsK = kTile.warps_k;
@@ -21,6 +20,8 @@ struct Sm80Config {
   static constexpr int kTileM = kTile.tile_m(), kTileN = kTile.tile_n();
   static constexpr int kTileK = kTile.tile_k_bytes() / sizeof(Element);
   static constexpr int kThreads = kTile.threads();
+  static constexpr int kStages = kTile.stages, kSliceKBytes = kTile.slice_k_bytes;
+  static constexpr int kMostRegisters = kTile.most_registers();
   static constexpr int kSliceBytes = kTile.slice_bytes(), kStageBytes = kTile.stage_bytes();
 
   /// Of one instruction's 16 by 8, a thread holds two adjacent columns in each of two rows, 8 apart.

@@ -1,16 +1,18 @@
 // How the mma.sync kernel's operands get to shared memory, and where they lie there.
 #pragma once
 
-#include "sm80_config.cuh"
+#include "sm80_scheduler.cuh"
 
 namespace steppe {
 
-/// Where a vector lies in a K-major slice. The swizzle spreads ldmatrix's 8 lines over all banks:
+/// Where a vector lies in a K-major slice. The swizzle spreads ldmatrix's 8 lines over all banks. In a wide slice it is
+/// an exclusive or with the line's number, and in a narrow one:
 ///
 ///     lines 0, 1:  | 0 | 1 | 2 | 3 |        lines 4, 5:  | 2 | 3 | 0 | 1 |
 ///     lines 2, 3:  | 1 | 0 | 3 | 2 |        lines 6, 7:  | 3 | 2 | 1 | 0 |
-STEPPE_DEVICE int k_major_offset(int line, int vector) {
-  return line * Sm80Tile::kSliceKBytes + (vector ^ line / 2 % 4) * kVectorBytes;
+template <int kLineBytes>
+STEPPE_DEVICE int k_major_offset(unsigned line, unsigned vector) {
+  return line * kLineBytes + (vector ^ line % 8 / (Sm80Tile::kWideSlice / kLineBytes)) * kVectorBytes;
 }
 
 /// Without tensor cores, B is N-major: [16, tile N] floats after A. With both operands K-major, half of the
@@ -18,99 +20,172 @@ STEPPE_DEVICE int k_major_offset(int line, int vector) {
 template <class Config, class LoaderB>
 STEPPE_DEVICE int n_major_offset(int n, int k_vector, int k_lane) {
   const int swizzled_n = n ^ (LoaderB::kIsKMajor ? k_vector * 8 : 0);
-  return Config::kTileM * Sm80Tile::kSliceKBytes + ((k_vector * 4 + k_lane) * Config::kTileN + swizzled_n) * 4;
+  return Config::kTileM * Config::kSliceKBytes + ((k_vector * 4 + k_lane) * Config::kTileN + swizzled_n) * 4;
 }
 
-/// One stage's part of an operand, on its way from global to shared memory. A line is a row of A or a column of B.
+/// One stage's part of an operand, on its way from global to shared memory. A line is a row of A or a column of B. It
+/// goes either by `copy`, or through registers by `fetch` and `store`; the functions of the other way do nothing.
 ///
-/// `Loader` is generated. It loads a vector along K if `kIsKMajor`, and otherwise across lines. If `kUsesCpAsync`, the
-/// vector lies in memory as shared memory needs it, and the loader gives its offset from `base` and whether it exists.
+/// `Loader` is generated. It loads a vector along K if `kIsKMajor`, and otherwise across lines. If `kIsCopied`, the
+/// vector lies in memory as shared memory needs it, and the loader gives three values: its offset from `base`, whether
+/// it exists, and a term of the offset that all lines share.
 template <class Config, class Arguments, class Loader, bool kIsB>
 class Sm80Copy {
  public:
   using Index = typename Arguments::Index;
 
-  /// Issues the loads for the tile at `line` and `k`.
-  STEPPE_DEVICE void start(const Arguments& args, int batch, Index line, Index k, char* stage) {
+  /// The operand has `lines`.
+  STEPPE_DEVICE Sm80Copy(const Arguments& args, const Sm80Work<Config, Index>& work, Index lines)
+      : args_(args),
+        batch_(work.batch),
+        first_line_(kIsB ? work.n : work.m),
+        last_line_(lines - 1),
+        end_k_(work.end_k) {}
+
+  /// Starts one of `parts` of the copy of the tile at `k`, to the stage at that offset.
+  STEPPE_DEVICE void copy(Index k, int stage, int part = 0, int parts = 1) const {
 #pragma unroll
-    for (int i = 0; i < kVectorsPerThread; ++i) {
+    for (int i = 0; i < (Loader::kUsesCpAsync ? kVectorsPerThread : 0); ++i) {
+      if (i * parts / kVectorsPerThread != part) continue;
       if constexpr (Loader::kUsesCpAsync) {
-        Index source[] = {0, 1};
-        evaluate<Loader>(args, batch, line_argument(line, i), k_argument(k, i), source);
-        cp_async(stage + offset_of(line_of(i), k_of(i)), Loader::base(args) + source[0], source[1] != 0);
-      } else {
-        cells_[i] = Loader::fetch(args, batch, line_argument(line, i), k_argument(k, i));
+        const auto [from, exists] = locate(k, i);
+        cp_async(shared_memory() + stage + first_offset(), distance_of(i), from, exists);
       }
     }
   }
 
-  /// Stores what passes through registers.
-  STEPPE_DEVICE void finish(const Arguments& args, int batch, Index line, Index k, char* stage) const {
+  STEPPE_DEVICE void fetch(Index k) {
 #pragma unroll
     for (int i = 0; i < (Loader::kUsesCpAsync ? 0 : kVectorsPerThread); ++i) {
-      float values[kLanes] = {};
-      Loader::finish(args, batch, line_argument(line, i), k_argument(k, i), {}, cells_[i], values);
-      if (Loader::kOverflow >= 0 && overflows_float16(values)) report(args.control, Loader::kOverflow);
-#pragma unroll
-      for (int j = 0; j < kLanes; ++j) {
-        if constexpr (Config::kType == OperandType::kTf32) values[j] = math::round_tf32(values[j]);
-        const int across = Loader::kIsKMajor ? 0 : j;
-        if constexpr (kTransposes) put(stage + offset_of(line_of(i) + across, k_of(i) + j - across), {values[j]});
+      if constexpr (Loader::kIsCopied) {
+        const auto [from, exists] = locate(k, i);
+        vectors_[i] = load<kLanes, false>(from, exists);
+      } else {
+        cells_[i] = Loader::fetch(args_, batch_, line_argument(i), k_argument(k, i));
       }
-      if constexpr (!kTransposes) put(stage + offset_of(line_of(i), k_of(i)), values);
+    }
+  }
+
+  STEPPE_DEVICE void store(Index k, int stage) const {
+#pragma unroll
+    for (int i = 0; i < (Loader::kUsesCpAsync ? 0 : kVectorsPerThread); ++i) {
+      if constexpr (Loader::kIsCopied) {
+        const unsigned* words = vectors_[i].words;
+        *reinterpret_cast<uint4*>(place_of_vector(stage, i)) = uint4{words[0], words[1], words[2], words[3]};
+      } else {
+        compute_and_store(k, i, stage);
+      }
     }
   }
 
  private:
+  using Element = typename Config::Element;
+  using Natural = typename Unsigned<Index>::Type;
   static constexpr int kLanes = Config::kLanes;
+  static constexpr int kLineBytes = Config::kSliceKBytes;
   static constexpr int kLines = kIsB ? Config::kTileN : Config::kTileM;
   static constexpr int kVectorsK = Config::kTileK / kLanes;
-  static constexpr int kSliceK = 4 * kLanes;
+  static constexpr int kSliceVectors = kLineBytes / kVectorBytes;
   static constexpr int kVectorsPerThread = kLines * kVectorsK / Config::kThreads;
+  /// Between a thread's vectors, if they run along K.
+  static constexpr int kLineStep = Config::kThreads / kVectorsK;
   static constexpr bool kLiesKMajor = !kIsB || Config::kUsesTensorCores;
   static constexpr bool kTransposes = Loader::kIsKMajor != kLiesKMajor;
+  /// A thread holds 2 of each instruction's 8 columns. B's columns are permuted so that all of its columns in a unit
+  /// of `4 * kLanes` are adjacent, and the epilogue stores whole vectors.
+  static constexpr bool kIsPermuted = kIsB && Config::kUsesTensorCores;
+  static_assert(kVectorsPerThread * Config::kThreads == kLines * kVectorsK && kLineStep % 8 == 0);
 
-  /// Where a thread's vector `i` starts in the tile.
-  static STEPPE_DEVICE int line_of(int i) {
-    const int item = threadIdx.x + i * Config::kThreads;
-    return Loader::kIsKMajor ? threadIdx.x / kVectorsK + i * (Config::kThreads / kVectorsK)
-                             : item % (kLines / kLanes) * kLanes;
+  struct Source {
+    const Element* from;
+    bool exists;
+  };
+
+  static STEPPE_DEVICE unsigned line_of_column(unsigned n) {
+    const unsigned within_unit = n % (4 * kLanes);
+    return n - within_unit + within_unit % kLanes / 2 * Sm80Tile::kMmaN + within_unit / kLanes * 2 + n % 2;
   }
-  static STEPPE_DEVICE int k_of(int i) {
+  static STEPPE_DEVICE unsigned column_of_line(unsigned line) {
+    const unsigned within_unit = line % (4 * kLanes);
+    return line - within_unit + line % Sm80Tile::kMmaN / 2 * kLanes + within_unit / Sm80Tile::kMmaN * 2 + line % 2;
+  }
+
+  /// Where a thread's vector `i` starts in the tile. Along K, threads follow the order of shared memory, so that their
+  /// vectors lie at constant distances there.
+  static STEPPE_DEVICE unsigned line_of(int i) {
+    if constexpr (!Loader::kIsKMajor) return (threadIdx.x + i * Config::kThreads) % (kLines / kLanes) * kLanes;
+    const unsigned first = threadIdx.x / kVectorsK;
+    // The permutation moves bits, and these two terms have none in common.
+    static_assert((kLineStep & (kLineStep - 1)) == 0);
+    return kIsPermuted ? column_of_line(first) + column_of_line(i * kLineStep) : first + i * kLineStep;
+  }
+  static STEPPE_DEVICE unsigned k_of(int i) {
     return Loader::kIsKMajor ? threadIdx.x % kVectorsK * kLanes
                              : (threadIdx.x + i * Config::kThreads) / (kLines / kLanes);
   }
 
-  /// The loader counts in vectors along the axis that it runs on.
-  static STEPPE_DEVICE Index line_argument(Index first, int i) {
-    return Loader::kIsKMajor ? first + line_of(i) : first / kLanes + line_of(i) / kLanes;
+  /// The loader counts in vectors along the axis that it runs on. One that runs along K repeats the last line past the
+  /// end, which spares the loop a guard for each vector: those sums are never stored.
+  STEPPE_DEVICE Index line_argument(int i) const {
+    const auto line = static_cast<Index>(line_of(i));
+    return Loader::kIsKMajor ? min(first_line_ + line, last_line_) : first_line_ / kLanes + line / kLanes;
   }
-  static STEPPE_DEVICE Index k_argument(Index first, int i) {
-    return Loader::kIsKMajor ? first / kLanes + k_of(i) / kLanes : first + k_of(i);
-  }
-
-  /// B's line for column `n`. A thread holds 2 of each instruction's 8 columns, and this order makes all of its columns
-  /// in a unit of `4 * kLanes` adjacent, so that the epilogue stores whole vectors.
-  static STEPPE_DEVICE unsigned line_of_column(unsigned n) {
-    const unsigned within_unit = n % (4 * kLanes);
-    const unsigned thread = within_unit / kLanes;
-    const unsigned instruction = within_unit % kLanes / 2;
-    return n + (Config::kTileM - within_unit + instruction * Sm80Tile::kMmaN + thread * 2 + n % 2);
+  /// The stages after a split's last are never multiplied. They come from past the end of K, which reads nothing.
+  STEPPE_DEVICE Index k_argument(Index k, int i) const {
+    const Index first = k < end_k_ ? k : static_cast<Index>(args_.problem.k);
+    return Loader::kIsKMajor ? static_cast<Natural>(first) / kLanes + k_of(i) / kLanes : first + k_of(i);
   }
 
+  STEPPE_DEVICE Source locate(Index k, int i) const {
+    Index source[] = {0, 1, 0};
+    evaluate<Loader>(args_, batch_, line_argument(i), k_argument(k, i), source);
+    return {Loader::base(args_) + (static_cast<Natural>(source[0]) + opaque<Natural>(source[2])), source[1] != 0};
+  }
+
+  /// Of the element at `k` on a line of shared memory.
   static STEPPE_DEVICE int offset_of(unsigned line, unsigned k) {
-    const unsigned slice = k / kSliceK * Config::kSliceBytes;
-    const unsigned vector = k / kLanes % 4;
+    const unsigned slice = k / (kSliceVectors * kLanes) * Config::kSliceBytes;
+    const unsigned vector = k / kLanes % kSliceVectors;
     if constexpr (!kLiesKMajor) return slice + n_major_offset<Config, Loader>(line, vector, k % kLanes);
-    return slice + k_major_offset(kIsB ? line_of_column(line) : line, vector) + k % kLanes * (kVectorBytes / kLanes);
+    return slice + (kIsB ? Config::kTileM * kLineBytes : 0) + k_major_offset<kLineBytes>(line, vector) +
+           k % kLanes * sizeof(Element);
+  }
+
+  /// In a K-major slice, a thread's vectors lie at constant distances from its first.
+  static STEPPE_DEVICE int first_offset() { return kLiesKMajor ? offset_of(threadIdx.x / kVectorsK, k_of(0)) : 0; }
+  static STEPPE_DEVICE int distance_of(int i) {
+    return kLiesKMajor ? i * kLineStep * kLineBytes : offset_of(line_of(i), k_of(i));
+  }
+  static STEPPE_DEVICE char* place_of_vector(int stage, int i) {
+    return shared_memory() + opaque(stage + first_offset()) + distance_of(i);
+  }
+
+  STEPPE_DEVICE void compute_and_store(Index k, int i, int stage) const {
+    float values[kLanes] = {};
+    Loader::finish(args_, batch_, line_argument(i), k_argument(k, i), {}, cells_[i], values);
+    if (Loader::kOverflow >= 0 && overflows_float16(values)) report(args_.control, Loader::kOverflow);
+#pragma unroll
+    for (int j = 0; j < kLanes; ++j) {
+      if constexpr (Config::kType == OperandType::kTf32) values[j] = math::round_tf32(values[j]);
+      const int across = Loader::kIsKMajor ? 0 : j;
+      const unsigned line = kIsPermuted ? line_of_column(line_of(i) + across) : line_of(i) + across;
+      if constexpr (kTransposes) put(shared_memory() + stage + offset_of(line, k_of(i) + j - across), {values[j]});
+    }
+    if constexpr (!kTransposes) put(place_of_vector(stage, i), values);
   }
 
   template <int kCount>
   static STEPPE_DEVICE void put(char* to, const float (&values)[kCount]) {
-    store(reinterpret_cast<typename Config::Element*>(to), values);
+    steppe::store(reinterpret_cast<Element*>(to), values);
   }
 
+  const Arguments& args_;
+  int batch_;
+  Index first_line_;
+  Index last_line_;
+  Index end_k_;
   typename Loader::Cell cells_[kVectorsPerThread];
+  Vector<Element, kLanes> vectors_[kVectorsPerThread];
 };
 
 }  // namespace steppe

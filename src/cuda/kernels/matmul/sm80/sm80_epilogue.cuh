@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sm80_scheduler.cuh"
+#include "sm80_split_k.cuh"
 
 namespace steppe {
 
@@ -14,7 +15,16 @@ class Sm80Epilogue {
   static STEPPE_DEVICE void run(const Arguments& args, const Sm80Work<Config, Index>& work, Index rows,
                                 Accumulators& sums) {
     if constexpr (Config::kWarpsK > 1) reduce_slices(sums, work.slice);
-    if (work.slice == 0) store_tile(args, sums, work.batch, rows, work.m + work.warp_m, work.n + work.warp_n);
+    if (work.slice != 0) return;
+    const int lane = Config::accumulator_lane();
+    const Place place{work.batch, rows, work.m + work.warp_m + lane / 4, (work.n + work.warp_n) / kLanes + lane % 4};
+    if (args.problem.splits > 1) {
+      store_partial_sums(args, sums, place);
+    } else if constexpr (kIsLong<Epilogue>) {
+      store_unit_by_unit(args, sums, place);
+    } else {
+      store_units<kUnits>(args, sums, place);
+    }
   }
 
  private:
@@ -23,6 +33,18 @@ class Sm80Epilogue {
   static constexpr int kThreadRows = 2 * Config::kMmasM;
   /// A unit is four vectors of columns, one for each thread of a quad.
   static constexpr int kUnits = 2 * kMmasN / kLanes;
+  /// What the generated arithmetic and the addresses are assumed to need.
+  static constexpr int kWorkingRegisters = 48;
+  static constexpr int kSpareBytes =
+      4 * (Config::kMostRegisters - kWorkingRegisters) - int{sizeof(Accumulators) + sizeof(typename Epilogue::Columns)};
+
+  /// A thread's first row and vector. Its other rows are 8 apart, and its other vectors 4.
+  struct Place {
+    int batch;
+    Index rows;
+    Index row;
+    Index vector;
+  };
 
   /// Leaves the total in the warps of the first slice. The stages' memory carries the others' parts.
   static STEPPE_DEVICE void reduce_slices(Accumulators& sums, int slice) {
@@ -49,44 +71,62 @@ class Sm80Epilogue {
     }
   }
 
-  static STEPPE_DEVICE void store_tile(const Arguments& args, Accumulators& sums, int batch, Index rows, Index m,
-                                       Index n) {
-    const int lane = Config::accumulator_lane();
-    if constexpr (kIsLong<Epilogue>) {
-      // Registers cannot be indexed, so each trip stores the first unit, and moves the others to the front.
-#pragma unroll 1
-      for (int unit = 0; unit < kUnits; ++unit) {
-        store_unit(args, sums, 0, batch, rows, m, n / kLanes + 4 * unit + lane % 4);
+  static STEPPE_DEVICE void gather(const Accumulators& sums, int unit, int i, float (&values)[kLanes]) {
 #pragma unroll
-        for (int i = 0; i < (kMmasN - kLanes / 2) * Config::kMmasM * 4; ++i) {
-          auto& row = sums[i / 4 % Config::kMmasM];
-          const int mma = i / (4 * Config::kMmasM);
-          row[mma][i % 4] = row[mma + kLanes / 2][i % 4];
-        }
-      }
-    } else {
+    for (int j = 0; j < kLanes; ++j) values[j] = sums[i / 2][unit * kLanes / 2 + j / 2][i % 2 * 2 + j % 2];
+  }
+
+  static STEPPE_DEVICE void store_partial_sums(const Arguments& args, const Accumulators& sums, const Place& place) {
+    const Sm80PartialSums<kLanes> partial(args.problem, place.rows);
 #pragma unroll
-      for (int unit = 0; unit < kUnits; ++unit)
-        store_unit(args, sums, unit, batch, rows, m, n / kLanes + 4 * unit + lane % 4);
+    for (int item = 0; item < kUnits * kThreadRows; ++item) {
+      const int unit = item % kUnits, i = item / kUnits;
+      float values[kLanes];
+      gather(sums, unit, i, values);
+      partial.write(blockIdx.y, place.batch, place.row + 8 * i, place.vector + 4 * unit, values);
     }
   }
 
-  static STEPPE_DEVICE void store_unit(const Arguments& args, const Accumulators& sums, int unit, int batch, Index rows,
-                                       Index m, Index vector) {
-    if (vector * kLanes >= static_cast<Index>(args.problem.n)) return;
-    const int lane = Config::accumulator_lane();
-    const auto columns = Epilogue::fetch_columns(args, batch, vector);
-    typename Epilogue::Cell cells[kThreadRows];
+  /// Registers cannot be indexed, so each trip stores the first unit, and moves the others to the front.
+  static STEPPE_DEVICE void store_unit_by_unit(const Arguments& args, Accumulators& sums, Place place) {
+#pragma unroll 1
+    for (int unit = 0; unit < kUnits; ++unit, place.vector += 4) {
+      store_units<1>(args, sums, place);
 #pragma unroll
-    for (int i = 0; i < kThreadRows; ++i)
-      cells[i] = Epilogue::fetch(args, batch, min(m + 8 * i + lane / 4, rows - 1), vector);
+      for (int i = 0; i < (kMmasN - kLanes / 2) * Config::kMmasM * 4; ++i) {
+        auto& row = sums[i / 4 % Config::kMmasM];
+        const int mma = i / (4 * Config::kMmasM);
+        row[mma][i % 4] = row[mma + kLanes / 2][i % 4];
+      }
+    }
+  }
+
+  /// Loads, such as a residual's, run as far ahead of the stores as the registers allow. There are no branches, so the
+  /// arithmetic of several vectors interleaves.
+  template <int kCount>
+  static STEPPE_DEVICE void store_units(const Arguments& args, const Accumulators& sums, const Place& place) {
+    constexpr int kItems = kCount * kThreadRows;
+    constexpr int kRoom = kSpareBytes / int{sizeof(typename Epilogue::Cell)};
+    constexpr int kAhead = kRoom < 1 ? 1 : kRoom < kItems ? kRoom : kItems;
+    const Index last_vector = (static_cast<Index>(args.problem.n) - 1) / kLanes;
+    if (place.vector > last_vector) return;
+    const auto row_of = [&](int item) { return min(place.row + 8 * (item % kThreadRows), place.rows - 1); };
+    const auto vector_of = [&](int item) { return min(place.vector + 4 * (item / kThreadRows), last_vector); };
+    typename Epilogue::Columns columns = Epilogue::fetch_columns(args, place.batch, place.vector);
+    typename Epilogue::Cell cells[kAhead];
 #pragma unroll
-    for (int i = 0; i < kThreadRows; ++i) {
-      const Index row = m + 8 * i + lane / 4;
+    for (int item = 0; item < kAhead; ++item)
+      cells[item] = Epilogue::fetch(args, place.batch, row_of(item), vector_of(item));
+#pragma unroll
+    for (int item = 0; item < kItems; ++item) {
+      const int unit = item / kThreadRows, i = item % kThreadRows;
+      if (i == 0 && unit > 0) columns = Epilogue::fetch_columns(args, place.batch, vector_of(item));
       float values[kLanes];
-#pragma unroll
-      for (int j = 0; j < kLanes; ++j) values[j] = sums[i / 2][unit * kLanes / 2 + j / 2][i % 2 * 2 + j % 2];
-      if (row < rows) Epilogue::finish(args, batch, row, vector, columns, cells[i], values);
+      gather(sums, unit, i, values);
+      const bool inside = (place.row + 8 * i < place.rows) & (place.vector + 4 * unit <= last_vector);
+      Epilogue::finish(args, place.batch, row_of(item), vector_of(item), columns, cells[item % kAhead], values, inside);
+      const int later = item + kAhead;
+      if (later < kItems) cells[item % kAhead] = Epilogue::fetch(args, place.batch, row_of(later), vector_of(later));
     }
   }
 };

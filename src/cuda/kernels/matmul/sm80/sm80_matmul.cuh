@@ -3,6 +3,7 @@
 #pragma once
 
 #include "sm80_epilogue.cuh"
+#include "sm80_fma_mainloop.cuh"
 #include "sm80_mainloop.cuh"
 
 namespace steppe {
@@ -15,7 +16,11 @@ STEPPE_DEVICE void sm80_matmul(const Arguments& args) {
   begin_kernel(args.control);
   const Index rows = measure<Extents, 1>(args).values[0];
   if (Extents::kIsCounted && work.m >= rows) return end_kernel(args.control);
-  Sm80Mainloop<Config, Arguments, LoaderA, LoaderB>::run(args, work, sums);
+  if constexpr (Config::kUsesTensorCores) {
+    Sm80Mainloop<Config, Arguments, LoaderA, LoaderB>::run(args, work, rows, sums);
+  } else {
+    Sm80FmaMainloop<Config, Arguments, LoaderA, LoaderB>::run(args, work, rows, sums);
+  }
   Sm80Epilogue<Config, Arguments, Epilogue>::run(args, work, rows, sums);
   end_kernel(args.control);
 }

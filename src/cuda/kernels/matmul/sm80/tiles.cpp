@@ -1,83 +1,118 @@
 #include "cuda/kernels/matmul/sm80/tiles.h"
 
-#include <algorithm>
+#include <fmt/format.h>
 
-#include "cuda/codegen/generated_routine.h"
+#include <algorithm>
+#include <optional>
 
 namespace steppe::cuda::sm80 {
 namespace {
 
-// In cycles of one multiprocessor, as an H200 showed them.
-constexpr double kStageLatency = 60;
-constexpr double kBlockLatency = 4000;
-/// A shorter kernel gains more from starting early than from an even spread.
-constexpr double kCyclesWorthSpreading = 15000;
-/// Issue slots for each multiply-add, loads and addresses included.
-constexpr double kSlotsPerFma = 1.5;
+constexpr int kMostStages = 4;
+/// Two stages of wide slices hide less latency than four of narrow ones.
+constexpr int kLeastWideStages = 3;
+/// For counters, addresses in shared memory and what is being computed. Computed operands need the second too.
+constexpr int kLoopRegisters = 26;
+constexpr int kComputingRegisters = 24;
+/// From here on, two blocks of 96 by 192 have three stages of wide slices each.
+constexpr int kLargeSharedBytes = 220 << 10;
 
-double multiply_adds_per_cycle(const OperandTraits& operand, const Chip& chip) {
-  return operand.uses_tensor_cores() ? chip.mma_sync_flops * operand.tensor_rate / 2
-                                     : chip.fma_flops / 2.0 / kSlotsPerFma;
-}
+constexpr Sm80Tile k32x32{.warps_k = 4};
+constexpr Sm80Tile k64x64{.warps_m = 2, .warps_n = 2};
+constexpr Sm80Tile k128x32{.warps_m = 4};
 
-double cycles(const ProblemShape& shape, const Sm80Tile& tile, const Card& card) {
-  const std::int64_t blocks_of_sm = divide_up(shape.blocks(tile), card.multiprocessors);
-  const int occupancy = std::clamp(card.shared_bytes_per_block / (stages_of(tile, card, true) * tile.stage_bytes()), 1,
-                                   tile.blocks_per_sm);
-  const int tile_k = tile.tile_k_bytes() / shape.operand->bytes();
-  const auto iterations = static_cast<double>(divide_up(shape.k, tile_k));
-  const double math = tile.tile_m() * tile.tile_n() * tile_k / multiply_adds_per_cycle(*shape.operand, *card.chip);
-  const double global_loads =
-      tile.stage_bytes() / (tile.warps_k > 1 ? card.chip->l2_bytes_of_whole_lines : card.chip->l2_bytes_of_half_lines);
-  const double shared_loads =
-      tile.threads() *
-      (shape.operand->uses_tensor_cores() ? (2 * tile.mmas_m + tile.mmas_n) / 8.0 : tile.mmas_m + tile.mmas_n);
-  // The three overlap only in part, and a block's latencies hide only behind other blocks.
-  const double iteration = std::max({math, global_loads, shared_loads}) + 0.15 * (math + global_loads + shared_loads);
-  const double epilogue = tile.tile_m() * tile.tile_n() * tile.warps_k / 8.0;
-  return static_cast<double>(blocks_of_sm) * (iterations * iteration + epilogue) +
-         static_cast<double>(divide_up(blocks_of_sm, occupancy)) * (iterations * kStageLatency + kBlockLatency);
+// On tensor cores. A warp's 64 by 64 or 48 by 96 needs one ldmatrix for every four products.
+constexpr Sm80Tile k192x64{.warps_m = 4, .mmas_m = 3, .mmas_n = 8, .blocks_per_sm = 2};
+constexpr Sm80Tile k128x128{.warps_m = 2, .warps_n = 2, .mmas_m = 4, .mmas_n = 8, .blocks_per_sm = 2};
+constexpr Sm80Tile k256x128{.warps_m = 4, .warps_n = 2, .mmas_m = 4, .mmas_n = 8, .blocks_per_sm = 1};
+constexpr Sm80Tile k128x256{.warps_m = 2, .warps_n = 4, .mmas_m = 4, .mmas_n = 8, .blocks_per_sm = 1};
+constexpr Sm80Tile k96x192{.warps_m = 2, .warps_n = 2, .mmas_m = 3, .mmas_n = 12, .blocks_per_sm = 2};
+constexpr Sm80Tile k192x192{.warps_m = 4, .warps_n = 2, .mmas_m = 3, .mmas_n = 12, .blocks_per_sm = 1};
+/// For operands whose loaders take too many registers for any of those.
+constexpr Sm80Tile k128x128OfEightWarps{.warps_m = 2, .warps_n = 4, .mmas_m = 4, .mmas_n = 4, .blocks_per_sm = 1};
+
+// Without tensor cores.
+constexpr Sm80Tile k96x64{.warps_n = 2, .warps_k = 2, .mmas_m = 6, .blocks_per_sm = 3};
+constexpr Sm80Tile k96x128{.warps_n = 4, .mmas_m = 6, .blocks_per_sm = 2};
+
+/// Gives tiles their slices, stages and occupancy.
+class TileFitter {
+ public:
+  TileFitter(const OperandTraits& operand, const LoaderCost& a, const LoaderCost& b, const Card& card)
+      : operand_(operand), a_(a), b_(b), card_(card) {}
+
+  /// Nothing if its registers would spill, even with half as many blocks.
+  std::optional<Sm80Tile> fit(Sm80Tile tile) const {
+    if (operand_.uses_tensor_cores() && tile.warps_k == 1 && a_.uses_cp_async && b_.uses_cp_async) {
+      Sm80Tile wide = tile;
+      wide.slice_k_bytes = Sm80Tile::kWideSlice;
+      wide.stages = stages_of(wide, wide.blocks_per_sm);
+      if (wide.stages >= kLeastWideStages && registers_of(wide) <= wide.most_registers()) return wide;
+    }
+    while (tile.blocks_per_sm > 2 && registers_of(tile) > tile.most_registers()) --tile.blocks_per_sm;
+    // A small tile is mostly for problems with few blocks, which gain more from stages than from occupancy.
+    const bool prefers_stages = tile.warps_k > 2 || (!operand_.uses_tensor_cores() && tile.blocks_per_sm > 3);
+    tile.stages = a_.uses_cp_async || b_.uses_cp_async ? stages_of(tile, prefers_stages ? 2 : tile.blocks_per_sm) : 2;
+    const bool is_small = tile.accumulators() <= k64x64.accumulators();
+    return is_small || registers_of(tile) <= tile.most_registers() ? std::optional(tile) : std::nullopt;
+  }
+
+ private:
+  int stages_of(const Sm80Tile& tile, int blocks) const {
+    const int reserved = card_.chip->shared_reserved_per_block();
+    const int room = (card_.shared_bytes_per_block + reserved) / blocks - reserved;
+    return std::clamp(room / tile.stage_bytes(), 2, kMostStages);
+  }
+
+  /// An estimate.
+  int registers_of(const Sm80Tile& tile) const {
+    const auto of_loader = [&](const LoaderCost& loader, int lines) {
+      return lines * tile.tile_k_bytes() / kVectorBytes / tile.threads() * loader.registers_per_vector;
+    };
+    const int fragments = operand_.uses_tensor_cores() ? 4 * (tile.mmas_m + tile.mmas_n) : 36;
+    return tile.accumulators() + fragments + of_loader(a_, tile.tile_m()) + of_loader(b_, tile.tile_n()) +
+           kLoopRegisters + (a_.is_copied && b_.is_copied ? 0 : kComputingRegisters);
+  }
+
+  const OperandTraits& operand_;
+  const LoaderCost& a_;
+  const LoaderCost& b_;
+  const Card& card_;
+};
+
+std::vector<Sm80Tile> large_tiles_for(std::int64_t n, const OperandTraits& operand, const Card& card) {
+  if (!operand.uses_tensor_cores()) return n <= 64 ? std::vector{k96x64} : std::vector{k96x128, k96x64};
+  if (n <= 64) return {k192x64};
+  if (n <= 128) return {k128x128, k256x128};
+  if (n % k96x192.tile_n() == 0 && card.shared_bytes_per_block >= kLargeSharedBytes)
+    return {k128x128, k96x192, k192x192};
+  return {k128x128, k128x256};
 }
 
 }  // namespace
 
-int stages_of(const Sm80Tile& tile, const Card& card, bool uses_cp_async) {
-  const int room =
-      card.shared_bytes_per_block / (tile.blocks_per_sm > 3 ? 2 : tile.blocks_per_sm) - kSharedReservedPerBlock;
-  return uses_cp_async ? std::clamp(room / tile.stage_bytes(), 2, 4) : 2;
-}
-
-std::int64_t ProblemShape::blocks(const Sm80Tile& tile) const {
-  return batch * divide_up(m, tile.tile_m()) * divide_up(n, tile.tile_n());
-}
-
-std::vector<Sm80Tile> tiles_for(std::int64_t n, const OperandTraits& operand, bool both_use_cp_async,
+std::vector<Sm80Tile> tiles_for(std::int64_t n, const OperandTraits& operand, const LoaderCost& a, const LoaderCost& b,
                                 const Card& card) {
-  constexpr Sm80Tile kSmallest{.warps_k = 4};
-  constexpr Sm80Tile kSmall{.warps_m = 2, .warps_n = 2};
-  if (n <= 32) return {kSmallest, {.warps_m = 4}};
-  if (!operand.uses_tensor_cores()) {
-    const Sm80Tile sliced{.warps_n = 2, .warps_k = 2, .mmas_m = 6, .blocks_per_sm = both_use_cp_async ? 3 : 2};
-    if (n <= 64) return {kSmallest, kSmall, sliced};
-    return {kSmallest, kSmall, {.warps_n = 4, .mmas_m = 6, .blocks_per_sm = 2}, sliced};
-  }
-  if (n <= 64) return {kSmallest, kSmall, {.warps_m = 4, .mmas_m = 4, .mmas_n = 8, .blocks_per_sm = 2}};
-  Sm80Tile sliced{.warps_m = 2, .warps_n = 2, .warps_k = 2, .mmas_m = 3, .mmas_n = 12, .blocks_per_sm = 1};
-  if (n % sliced.tile_n() != 0 || 2 * sliced.stage_bytes() > card.shared_bytes_per_block) sliced.mmas_n = 8;
-  return {kSmallest, kSmall, {.warps_m = 2, .warps_n = 2, .mmas_m = 3, .mmas_n = 8, .blocks_per_sm = 2}, sliced};
+  const TileFitter fitter(operand, a, b, card);
+  std::vector<Sm80Tile> tiles;
+  const auto offer = [&](const Sm80Tile& tile) {
+    if (const auto fitted = fitter.fit(tile)) tiles.push_back(*fitted);
+  };
+  offer(k32x32);
+  offer(n <= 32 ? k128x32 : k64x64);
+  if (n <= 32) return tiles;
+  std::ranges::for_each(large_tiles_for(n, operand, card), offer);
+  if (tiles.size() == 2 && n > 64 && operand.uses_tensor_cores()) offer(k128x128OfEightWarps);
+  return tiles;
 }
 
-int shared_bytes_of(const ProblemShape& shape, const Sm80Tile& tile, const Card& card, bool uses_cp_async) {
-  const int needed = stages_of(tile, card, uses_cp_async) * tile.stage_bytes();
-  if (!card.chip->features.programmatic_dependent_launch || cycles(shape, tile, card) < kCyclesWorthSpreading)
-    return needed;
-  const std::int64_t blocks_of_sm = divide_up(shape.blocks(tile), card.multiprocessors);
-  return std::max(needed, static_cast<int>(card.shared_bytes_per_block / (blocks_of_sm + 1)));
+int occupancy_of(const Sm80Tile& tile, const Card& card) {
+  const int reserved = card.chip->shared_reserved_per_block();
+  return std::clamp((card.shared_bytes_per_block + reserved) / (tile.shared_bytes() + reserved), 1, tile.blocks_per_sm);
 }
 
-std::size_t choose_tile(const ProblemShape& shape, const std::vector<Sm80Tile>& tiles, const Card& card) {
-  return std::ranges::min_element(tiles, {}, [&](const Sm80Tile& tile) { return cycles(shape, tile, card); }) -
-         tiles.begin();
+std::string name_of(const Sm80Tile& tile) {
+  return fmt::format("{}x{}/{}", tile.tile_m(), tile.tile_n(), tile.threads() / kWarpSize);
 }
 
 }  // namespace steppe::cuda::sm80

@@ -1,7 +1,9 @@
-// The mma.sync kernel's tiles and cost model. The choice is a pure function of the extents and the card.
+// The mma.sync kernel's tiles. They follow from the chip and its shared memory, never from its rates or a calibration,
+// so that a cache which was filled for a chip serves all its cards.
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "cuda/card.h"
@@ -9,27 +11,23 @@
 
 namespace steppe::cuda::sm80 {
 
-struct ProblemShape {
-  const OperandTraits* operand;
-  std::int64_t batch = 1;
-  std::int64_t m = 0;
-  std::int64_t n = 0;
-  std::int64_t k = 0;
-
-  std::int64_t blocks(const Sm80Tile& tile) const;
+/// How an operand gets to shared memory.
+struct LoaderCost {
+  /// It lies in memory as shared memory needs it. Otherwise generated code computes it.
+  bool is_copied = false;
+  bool uses_cp_async = false;
+  /// Those that a thread keeps through the main loop, for each of its vectors of a stage.
+  int registers_per_vector = 0;
 };
 
-/// cp.async runs several stages ahead. Loads through registers cannot.
-int stages_of(const Sm80Tile& tile, const Card& card, bool uses_cp_async);
+/// The tiles worth compiling for a product whose N is at most `n`, smallest first.
+std::vector<Sm80Tile> tiles_for(std::int64_t n, const OperandTraits& operand, const LoaderCost& a, const LoaderCost& b,
+                                const Card& card);
 
-/// The tiles worth compiling for a product whose N is at most `n`.
-std::vector<Sm80Tile> tiles_for(std::int64_t n, const OperandTraits& operand, bool both_use_cp_async, const Card& card);
+/// The blocks that a multiprocessor holds at once.
+int occupancy_of(const Sm80Tile& tile, const Card& card);
 
-/// The place in `tiles` of the one that the cost model expects to be fastest.
-std::size_t choose_tile(const ProblemShape& shape, const std::vector<Sm80Tile>& tiles, const Card& card);
-
-/// What a block asks for. With programmatic dependent launch, blocks go wherever there is room first, several to a
-/// multiprocessor while others get none. Asking for more than they need spreads them evenly.
-int shared_bytes_of(const ProblemShape& shape, const Sm80Tile& tile, const Card& card, bool uses_cp_async);
+/// Such as "128x256/8", for eight warps.
+std::string name_of(const Sm80Tile& tile);
 
 }  // namespace steppe::cuda::sm80

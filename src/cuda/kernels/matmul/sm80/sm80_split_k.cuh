@@ -1,0 +1,65 @@
+// Split-K across blocks. Each split stores its sums, and a second launch adds them in the splits' order and runs the
+// epilogue, so equal inputs give equal bits.
+#pragma once
+
+#include "prelude.cuh"
+#include "sm80_layout.cuh"
+
+namespace steppe {
+
+/// `Sm80Problem::partial_sums`, in vectors of `kLanes`. There are few enough for 32-bit indices.
+template <int kLanes>
+class Sm80PartialSums {
+ public:
+  STEPPE_DEVICE Sm80PartialSums(const Sm80Problem& problem, int rows)
+      : problem_(problem), rows_(rows), vectors_((static_cast<int>(problem.n) + kLanes - 1) / kLanes) {}
+
+  STEPPE_DEVICE int vectors_of_row() const { return vectors_; }
+  STEPPE_DEVICE int vectors_of_split() const { return problem_.batch * rows_ * vectors_; }
+
+  /// Does nothing outside the result.
+  STEPPE_DEVICE void write(int split, int batch, int row, int vector, const float (&values)[kLanes]) const {
+    float* to =
+        problem_.partial_sums + (split * vectors_of_split() + (batch * rows_ + row) * vectors_ + vector) * kLanes;
+#pragma unroll
+    for (int j = 0; j < kLanes; j += 4)
+      store(to + j, {values[j], values[j + 1], values[j + 2], values[j + 3]}, (row < rows_) & (vector < vectors_));
+  }
+
+  /// The totals of the vector at this place in row-major order.
+  STEPPE_DEVICE void add_up(int place, float (&totals)[kLanes]) const {
+#pragma unroll 4
+    for (int split = 0; split < problem_.splits; ++split) {
+      const float* from = problem_.partial_sums + (split * vectors_of_split() + place) * kLanes;
+#pragma unroll
+      for (int j = 0; j < kLanes; j += 4) {
+        const Vector<float, 4> part = load<4, false>(from + j);
+#pragma unroll
+        for (int lane = 0; lane < 4; ++lane) totals[j + lane] += part[lane];
+      }
+    }
+  }
+
+ private:
+  const Sm80Problem& problem_;
+  int rows_;
+  int vectors_;
+};
+
+/// A thread for each vector of the result.
+template <int kLanes, class Extents, class Epilogue, class Arguments>
+STEPPE_DEVICE void sm80_sum_splits(const Arguments& args) {
+  begin_kernel(args.control);
+  const int rows = measure<Extents, 1>(args).values[0];
+  const Sm80PartialSums<kLanes> partial(args.problem, rows);
+  const int place = blockIdx.x * kSplitSumThreads + threadIdx.x;
+  if (place < partial.vectors_of_split()) {
+    float totals[kLanes] = {};
+    partial.add_up(place, totals);
+    const int row = place / partial.vectors_of_row();
+    evaluate<Epilogue>(args, row / rows, row % rows, place % partial.vectors_of_row(), totals);
+  }
+  end_kernel(args.control);
+}
+
+}  // namespace steppe

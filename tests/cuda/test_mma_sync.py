@@ -1,0 +1,105 @@
+"""The mma.sync kernel's tiles, bands and split-K, and its registers on the chips that have few."""
+
+import re
+
+import numpy as np
+import onnx
+import pytest
+
+from operator_cases import is_emulated
+from support import model_from_text, onnxruntime_outputs, open_session, run_program
+
+
+def whole(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).integers(-2, 3, shape).astype(np.float32)
+
+
+def product(k, n):
+    text = f"g (float[M,{k}] x, float[M,{n}] r) => (y) {{ p = MatMul(x, w)  q = Add(p, b)  y = Add(q, r) }}"
+    return model_from_text(text, initializers={"w": whole(k, n), "b": whole(n)})
+
+
+def force(model, gpu, precision, monkeypatch):
+    monkeypatch.setenv("STEPPE_NO_HOPPER_KERNELS", "1")
+    monkeypatch.setenv("STEPPE_TILE", "0")
+    return open_session(model, gpu, precision)
+
+
+# For each emulated chip: the precision, N, and the forced numbers. Those count through five tiles where N is 192 on
+# sm_90 and else through four, and then again with K split in two and in three.
+SAMPLES = {"cuda:0": ("fp16", 192, [3, 9, 12]), "cuda:1": ("tf32", 132, [3, 10]), "cuda:2": ("fp16", 136, [2, 7])}
+
+
+@pytest.mark.parametrize("precision", ["fp16", "tf32", "fp32"])
+def test_every_tile_and_split_gives_the_exact_product(gpu, precision, monkeypatch):
+    sampled, n, numbers = SAMPLES[gpu]
+    if is_emulated(gpu) and precision != sampled:
+        pytest.skip("not in an emulated GPU's sample")
+    k, rows = (776, [37]) if is_emulated(gpu) else (4104, [1, 37, 1300, 4500])
+    model = product(k, n)
+    session = force(model, gpu, precision, monkeypatch)
+    for m in rows:
+        feed = {"x": whole(m, k, seed=1), "r": whole(m, n, seed=1)}
+        (expected,) = onnxruntime_outputs(model, feed)
+        for number in numbers if is_emulated(gpu) else range(40):
+            monkeypatch.setenv("STEPPE_TILE", str(number))
+            assert np.array_equal(session.run(None, feed)[0], expected), f"{m} rows with tile {number}"
+
+
+def test_bands_cover_each_matrix_of_a_stack_whose_depth_is_split(monkeypatch):
+    """Ten tiles along M make a whole band and a part of one."""
+    model = model_from_text("g (float[2,M,K] x, float[2,K,37] w) => (y) { y = MatMul(x, w) }")
+    session = force(model, "cuda", "fp32", monkeypatch)
+    for number, m, k in [(0, 300, 5), (0, 256, 3), (3, 33, 515), (0, 4, 0)]:
+        monkeypatch.setenv("STEPPE_TILE", str(number))
+        x, w = whole(2, m, k), whole(2, k, 37)
+        assert np.array_equal(session.run(None, {"x": x, "w": w})[0], x @ w)
+
+
+def test_a_deep_product_with_few_results_is_split_and_gives_equal_bits(monkeypatch, tmp_path):
+    monkeypatch.setenv("STEPPE_TRACE", str(tmp_path / "trace"))
+    generator = np.random.default_rng(0)
+    x, w = generator.standard_normal((3, 8192), np.float32), generator.standard_normal((8192, 24), np.float32)
+    model = model_from_text("g (float[3,8192] x) => (y) { p = MatMul(x, w)  y = Relu(p) }", initializers={"w": w})
+    session = open_session(model, "cuda", "fp32")
+    first, *others = (session.run(None, {"x": x})[0] for _ in range(3))
+    del session
+    assert int(re.search(r"split-K (\d+)", (tmp_path / "trace").read_text())[1]) > 1
+    np.testing.assert_allclose(first, np.maximum(x.astype(np.float64) @ w, 0), atol=1e-3)
+    assert all(np.array_equal(first, other) for other in others)
+
+
+# A padded convolution with a residual, and attention.
+DEMANDING = """
+g (float[N,H,W,256] image, float[B,4,70,64] q, float[1,1,70,70] mask) => (features, attended) {{
+    planes = Transpose<perm=[0,3,1,2]>(image)
+    sums = Conv<pads=[1,1,1,1]>(planes, filters, bias)
+    totals = Add(sums, planes)
+    features = Transpose<perm=[0,2,3,1]>(totals)
+    keys = Transpose<perm=[0,1,3,2]>(q)
+    scores = MatMul(q, keys)
+    masked = {masking}
+    weights = Softmax(masked)
+    attended = MatMul(weights, q)
+}}"""
+
+
+@pytest.mark.parametrize(
+    ("chip", "precision", "masked"), [(75, "fp16", False), (86, "tf32", True), (89, "fp16", True), (120, "fp16", False)]
+)
+def test_no_kernel_spills_registers(chip, precision, masked, tmp_path):
+    text = DEMANDING.format(masking="Add(scores, mask)" if masked else "Identity(scores)")
+    weights = {"filters": whole(256, 256, 3, 3), "bias": whole(256)}
+    onnx.save(model_from_text(text, initializers=weights), tmp_path / "model.onnx")
+    options = ["--target", f"sm_{chip}", "--precision", precision, "--cache", tmp_path]
+    verbose = {"STEPPE_NVRTC": "", "STEPPE_NVRTC_FLAGS": "--ptxas-options=-v"}
+    result = run_program("compile", tmp_path / "model.onnx", *options, env=verbose)
+    assert result.returncode == 0, result.stderr
+    spills = {
+        kernel[0]: re.search(r"(\d+) bytes spill stores", source.with_suffix(".log").read_text())[1]
+        for source in tmp_path.glob("*.cu")
+        if (kernel := re.search(r"Sm80(Config|Attention)<.*?>", source.read_text()))
+    }
+    assert any("Attention" in kernel for kernel in spills)
+    assert any(", 4, 8, " in kernel for kernel in spills), "no tile gives a warp 64 by 64"
+    assert spills == dict.fromkeys(spills, "0")
