@@ -71,7 +71,7 @@ def test_a_deep_product_with_few_results_is_split_and_gives_equal_bits(monkeypat
 
 # A padded convolution with a residual, and attention.
 DEMANDING = """
-g (float[N,H,W,256] image, float[B,4,70,64] q, float[1,1,70,70] mask) => (features, attended) {{
+g ({type}[N,H,W,256] image, {type}[B,4,70,64] q, {type}[1,1,70,70] mask) => (features, attended) {{
     planes = Transpose<perm=[0,3,1,2]>(image)
     sums = Conv<pads=[1,1,1,1]>(planes, filters, bias)
     totals = Add(sums, planes)
@@ -88,8 +88,9 @@ g (float[N,H,W,256] image, float[B,4,70,64] q, float[1,1,70,70] mask) => (featur
     ("chip", "precision", "masked"), [(75, "fp16", False), (86, "tf32", True), (89, "fp16", True), (120, "fp16", False)]
 )
 def test_no_kernel_spills_registers(chip, precision, masked, tmp_path):
-    text = DEMANDING.format(masking="Add(scores, mask)" if masked else "Identity(scores)")
-    weights = {"filters": whole(256, 256, 3, 3), "bias": whole(256)}
+    name, dtype = ("float16", np.float16) if precision == "fp16" else ("float", np.float32)
+    text = DEMANDING.format(type=name, masking="Add(scores, mask)" if masked else "Identity(scores)")
+    weights = {"filters": np.ones((256, 256, 3, 3), dtype), "bias": np.ones(256, dtype)}
     onnx.save(model_from_text(text, initializers=weights), tmp_path / "model.onnx")
     options = ["--target", f"sm_{chip}", "--precision", precision, "--cache", tmp_path]
     verbose = {"STEPPE_NVRTC": "", "STEPPE_NVRTC_FLAGS": "--ptxas-options=-v"}

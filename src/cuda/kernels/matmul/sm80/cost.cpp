@@ -20,6 +20,8 @@ constexpr double kBlockLatency = 4000;
 constexpr double kCyclesWorthSpreading = 15000;
 constexpr double kSecondLaunch = 4000;
 constexpr double kCyclesPerPartialSum = 0.35;
+/// An estimate, of a block's start and epilogue, for all waves but the last.
+constexpr double kShareHiddenByOtherBlocks = 0.4;
 /// Issue slots for each multiply-add, loads and addresses included.
 constexpr double kSlotsPerFma = 1.5;
 
@@ -46,8 +48,10 @@ CostVector usual_weights(const Sm80Tile& tile, const OperandTraits& operand, con
   CostVector weights{};
   weights[kDepthOfBusiestSm] = stage / tile_k;
   weights[kDepthOfWaves] = kStageLatency / tile_k;
-  weights[kBlocksOfBusiestSm] = epilogue;
-  weights[kWaves] = kBlockLatency;
+  const double hidden = operand.uses_tensor_cores() && occupancy_of(tile, card) > 1 ? kShareHiddenByOtherBlocks : 0;
+  weights[kBlocksOfBusiestSm] = epilogue * (1 - hidden);
+  weights[kWaves] = kBlockLatency * (1 - hidden);
+  weights[kLaunch] = (epilogue + kBlockLatency) * hidden;
   weights[kIsSplit] = kSecondLaunch;
   weights[kPartialSumsPerSm] = kCyclesPerPartialSum;
   return weights;

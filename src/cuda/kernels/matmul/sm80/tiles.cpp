@@ -11,9 +11,12 @@ namespace {
 constexpr int kMostStages = 4;
 /// Two stages of wide slices hide less latency than four of narrow ones.
 constexpr int kLeastWideStages = 3;
-/// For counters, addresses in shared memory and what is being computed. Computed operands need the second too.
+/// For counters, addresses in shared memory and what is being computed. Loads through registers need more, and
+/// computed operands more again.
 constexpr int kLoopRegisters = 26;
-constexpr int kComputingRegisters = 24;
+constexpr int kLoadingRegisters = 8;
+constexpr int kComputingRegisters = 16;
+constexpr int kLeastFmaOperands = 20;
 /// From here on, two blocks of 96 by 192 have three stages of wide slices each.
 constexpr int kLargeSharedBytes = 220 << 10;
 
@@ -28,7 +31,8 @@ constexpr Sm80Tile k256x128{.warps_m = 4, .warps_n = 2, .mmas_m = 4, .mmas_n = 8
 constexpr Sm80Tile k128x256{.warps_m = 2, .warps_n = 4, .mmas_m = 4, .mmas_n = 8, .blocks_per_sm = 1};
 constexpr Sm80Tile k96x192{.warps_m = 2, .warps_n = 2, .mmas_m = 3, .mmas_n = 12, .blocks_per_sm = 2};
 constexpr Sm80Tile k192x192{.warps_m = 4, .warps_n = 2, .mmas_m = 3, .mmas_n = 12, .blocks_per_sm = 1};
-/// For operands whose loaders take too many registers for any of those.
+/// For operands whose loaders take too many registers for `k128x128`.
+constexpr Sm80Tile k96x128OfMmas{.warps_m = 2, .warps_n = 2, .mmas_m = 3, .mmas_n = 8, .blocks_per_sm = 2};
 constexpr Sm80Tile k128x128OfEightWarps{.warps_m = 2, .warps_n = 4, .mmas_m = 4, .mmas_n = 4, .blocks_per_sm = 1};
 
 // Without tensor cores.
@@ -69,9 +73,11 @@ class TileFitter {
     const auto of_loader = [&](const LoaderCost& loader, int lines) {
       return lines * tile.tile_k_bytes() / kVectorBytes / tile.threads() * loader.registers_per_vector;
     };
-    const int fragments = operand_.uses_tensor_cores() ? 4 * (tile.mmas_m + tile.mmas_n) : 36;
+    // Without tensor cores, the compiler keeps as few operands as it must.
+    const int fragments = operand_.uses_tensor_cores() ? 4 * (tile.mmas_m + tile.mmas_n) : kLeastFmaOperands;
     return tile.accumulators() + fragments + of_loader(a_, tile.tile_m()) + of_loader(b_, tile.tile_n()) +
-           kLoopRegisters + (a_.is_copied && b_.is_copied ? 0 : kComputingRegisters);
+           kLoopRegisters + (a_.uses_cp_async && b_.uses_cp_async ? 0 : kLoadingRegisters) +
+           (a_.is_copied && b_.is_copied ? 0 : kComputingRegisters);
   }
 
   const OperandTraits& operand_;
@@ -80,13 +86,12 @@ class TileFitter {
   const Card& card_;
 };
 
-std::vector<Sm80Tile> large_tiles_for(std::int64_t n, const OperandTraits& operand, const Card& card) {
+std::vector<Sm80Tile> largest_tiles_for(std::int64_t n, const OperandTraits& operand, const Card& card) {
   if (!operand.uses_tensor_cores()) return n <= 64 ? std::vector{k96x64} : std::vector{k96x128, k96x64};
   if (n <= 64) return {k192x64};
-  if (n <= 128) return {k128x128, k256x128};
-  if (n % k96x192.tile_n() == 0 && card.shared_bytes_per_block >= kLargeSharedBytes)
-    return {k128x128, k96x192, k192x192};
-  return {k128x128, k128x256};
+  if (n <= 128) return {k256x128};
+  if (n % k96x192.tile_n() == 0 && card.shared_bytes_per_block >= kLargeSharedBytes) return {k96x192, k192x192};
+  return {k128x256};
 }
 
 }  // namespace
@@ -96,13 +101,15 @@ std::vector<Sm80Tile> tiles_for(std::int64_t n, const OperandTraits& operand, co
   const TileFitter fitter(operand, a, b, card);
   std::vector<Sm80Tile> tiles;
   const auto offer = [&](const Sm80Tile& tile) {
-    if (const auto fitted = fitter.fit(tile)) tiles.push_back(*fitted);
+    const std::optional<Sm80Tile> fitted = fitter.fit(tile);
+    if (fitted) tiles.push_back(*fitted);
+    return fitted.has_value();
   };
   offer(k32x32);
   offer(n <= 32 ? k128x32 : k64x64);
   if (n <= 32) return tiles;
-  std::ranges::for_each(large_tiles_for(n, operand, card), offer);
-  if (tiles.size() == 2 && n > 64 && operand.uses_tensor_cores()) offer(k128x128OfEightWarps);
+  if (n > 64 && operand.uses_tensor_cores() && !offer(k128x128) && !offer(k96x128OfMmas)) offer(k128x128OfEightWarps);
+  std::ranges::for_each(largest_tiles_for(n, operand, card), offer);
   return tiles;
 }
 
