@@ -37,7 +37,7 @@ std::vector<CalibrationProblem> calibration_problems(int multiprocessors) {
   const auto each = [&](std::int64_t rows_of_one) { return rows_of_one * multiprocessors; };
   // clang-format off
   std::vector<CalibrationProblem> problems{
-      {each(5), 64, 512},      {each(24), 768, 768},     {each(6), 128, 128, 3},  {each(300), 256, 64},
+      {each(5), 64, 512},      {each(6), 128, 128, 3},   {each(24), 768, 768},    {each(300), 256, 64},
       {128, 768, 3072},        {each(190), 64, 64, 3},   {each(46), 1024, 1024},  {196, 256, 256, 3},
       {each(100), 128, 512},   {each(8), 3072, 768},     {each(48), 256, 256, 3}, {56, 2048, 512},
       {each(400), 32, 32, 3},  {each(22), 768, 3072},    {each(24), 64, 64, 3},   {each(6), 512, 128},

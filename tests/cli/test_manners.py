@@ -60,8 +60,10 @@ def test_every_help_has_examples_that_parse():
         examples = re.findall(rf"^  steppe ({name} .*)", run_program(name, "--help").stdout, re.MULTILINE)
         assert examples[0] in overview
         for example in examples:
-            result = run_program(*shlex.split(example))
-            assert (result.returncode, "No such file" in result.stderr) == (1, True), example
+            # This one reads no file, so it is the driver that is missing.
+            missing, env = ("driver", {"STEPPE_CUDA_DRIVER": "absent"}) if name == "calibrate" else ("No such file", {})
+            result = run_program(*shlex.split(example), env=env)
+            assert (result.returncode, missing in result.stderr) == (1, True), example
 
 
 def test_the_reference_has_every_flag_and_exit_status():
