@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <string_view>
@@ -71,10 +72,9 @@ inline constexpr std::array kOperandTypes{
 
 /// The first row whose kernels take the same time as this one's.
 inline const OperandTraits& first_as_fast_as(const OperandTraits& operand) {
-  for (const OperandTraits& row : kOperandTypes) {
-    if (row.tensor_rate == operand.tensor_rate && row.bytes() == operand.bytes()) return row;
-  }
-  return operand;
+  return *std::ranges::find_if(kOperandTypes, [&](const OperandTraits& row) {
+    return row.tensor_rate == operand.tensor_rate && row.bytes() == operand.bytes();
+  });
 }
 
 /// How a chip multiplies tensors of `dtype` in this precision.
