@@ -31,7 +31,7 @@ target_link_libraries(list_operators PRIVATE steppe_engine)
 add_executable(index_ranges plan/index_ranges.cpp)
 target_link_libraries(index_ranges PRIVATE steppe_engine)
 
-add_executable(calibration_fit tools/calibration_fit.cpp)
+add_executable(calibration_fit cuda/calibration_fit.cpp)
 target_link_libraries(calibration_fit PRIVATE steppe_engine)
 
 # fuzz/run.py builds this with clang's libFuzzer. Here it is only kept compiling.

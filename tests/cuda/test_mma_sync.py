@@ -1,13 +1,14 @@
-"""The mma.sync kernel's tiles, bands and split-K, and its registers on the chips that have few."""
+"""The mma.sync kernel's tiles, bands, split-K and cost model, and its registers on the chips that have few."""
 
 import re
+import subprocess
 
 import numpy as np
 import onnx
 import pytest
 
 from operator_cases import is_emulated
-from support import model_from_text, onnxruntime_outputs, open_session, run_program
+from support import ROOT, model_from_text, onnxruntime_outputs, open_session, run_program
 
 
 def whole(*shape, seed=0):
@@ -104,3 +105,10 @@ def test_no_kernel_spills_registers(chip, precision, masked, tmp_path):
     assert any("Attention" in kernel for kernel in spills)
     assert any(", 4, 8, " in kernel for kernel in spills), "no tile gives a warp 64 by 64"
     assert spills == dict.fromkeys(spills, "0")
+
+
+def test_a_calibration_recovers_the_best_tiles_from_another_cards_weights():
+    printed = subprocess.check_output([ROOT / "build/tests/calibration_fit"], text=True)
+    before, after, unseen = map(float, printed.split())
+    assert before > 0.05
+    assert max(after, unseen) < 0.02

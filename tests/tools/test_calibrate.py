@@ -1,17 +1,15 @@
 """steppe calibrate, and the sessions that find its file."""
 
 import json
-import os
 import re
 import shutil
-import subprocess
 
 import numpy as np
 import onnx
 import pytest
 
 from operator_cases import is_emulated
-from support import ROOT, model_from_text, run_program
+from support import model_from_text, run_program
 
 # The problems grow with the card.
 SMALL_CARD = {"STEPPE_HOST_GPU": "sm_89:4"} if is_emulated("cuda") else {}
@@ -77,16 +75,9 @@ def test_another_cards_file_is_ignored_with_a_warning(calibrated, tmp_path):
     ("options", "message"),
     [
         (["--device", "cpu"], "only a GPU can be calibrated"),
-        (["--cache", f"{os.devnull}/in"], "cannot make the folder"),
+        (["--cache", f"{__file__}/in"], "cannot make the folder"),
     ],
 )
 def test_bad_options_fail_at_once(options, message):
     result = run_program("calibrate", *options)
     assert (result.returncode, message in result.stderr) == (1, True), result.stderr
-
-
-def test_the_fit_recovers_the_best_tiles_from_another_cards_weights():
-    printed = subprocess.check_output([ROOT / "build/tests/calibration_fit"], text=True)
-    before, after, unseen = map(float, printed.split())
-    assert before > 0.05
-    assert max(after, unseen) < 0.02
