@@ -38,7 +38,9 @@ def measure(how: Callable[[Callable[[], Any], zoo.Feed], Result], case: Path, pr
 
 def main(suite: str, arguments: list[str]) -> int:
     parser = command_line(__doc__, suite)
-    parser.add_argument("targets", nargs="*", metavar="NAME[/CASE]", default=USUAL_TARGETS, help="default: %(default)s")
+    parser.add_argument(
+        "targets", nargs="*", metavar="NAME[/CASE]", default=USUAL_TARGETS, help=f"default: {USUAL_TARGETS}"
+    )
     models.add_option(parser, "workloads")
     parser.add_argument("--precisions", nargs="+", default=["fp16"], choices=PRECISIONS, help="default: %(default)s")
     parser.add_argument("--rates-of", default="89", metavar="CHIP", help="default: %(default)s, as of an RTX 4070")
