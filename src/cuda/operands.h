@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <string_view>
@@ -68,6 +69,13 @@ inline constexpr std::array kOperandTypes{
                   .first_chip = 80,
                   .tensor_map_type = CU_TENSOR_MAP_DATA_TYPE_BFLOAT16},
 };
+
+/// The first row whose kernels take the same time as this one's.
+inline const OperandTraits& first_as_fast_as(const OperandTraits& operand) {
+  return *std::ranges::find_if(kOperandTypes, [&](const OperandTraits& row) {
+    return row.tensor_rate == operand.tensor_rate && row.bytes() == operand.bytes();
+  });
+}
 
 /// How a chip multiplies tensors of `dtype` in this precision.
 constexpr const OperandTraits& operand_for(DType dtype, Precision precision, int compute_capability) {
