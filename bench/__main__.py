@@ -19,6 +19,10 @@ GROUPS = {
         "load": ("measures.load_time", "Load time with an empty and a warm kernel cache, and GPU memory"),
         "branches": ("measures.branches", "An If beside its branches alone"),
         "threads": ("measures.threads", "Throughput, bits and memory with eight threads on one session"),
+        "serving": (
+            "measures.serving",
+            "Runs on the caller's streams and in its graphs, and the plugin with bound tensors",
+        ),
         "soak": ("measures.soak", "Memory and bits over 2,000 random shapes"),
         "overhead": ("measures.call_overhead", "What a call from Python adds to the C++ time"),
     },

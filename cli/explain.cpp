@@ -38,6 +38,8 @@ void print_explanation(const Explanation& explanation) {
   fmt::print("Plan for {} in {}: {}, {}\n", explanation.target, name_of(explanation.precision),
              counted(explanation.kernels.size(), "kernel"), counted(explanation.readbacks.size(), "readback"));
   if (explanation.is_one_graph) fmt::print("On a shape that recurs, it runs as one CUDA graph.\n");
+  if (explanation.enqueue_waits)
+    fmt::print("An enqueued run waits for the GPU, and cannot be captured into a CUDA graph.\n");
   print_kernels(explanation.kernels);
   print_reasons("Readbacks, where the host waits for the device", explanation.readbacks);
   print_reasons("Guards: another value gets another plan, and the plan after an unknown value is not shown",

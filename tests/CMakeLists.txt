@@ -38,3 +38,8 @@ target_include_directories(fuzz_readers PRIVATE ../include ../src)
 # races/run.py builds this with ThreadSanitizer.
 add_executable(stress_threads EXCLUDE_FROM_ALL races/stress.cpp)
 target_link_libraries(stress_threads PRIVATE steppe_engine)
+
+# For `python -m bench serving`.
+add_executable(enqueue_cost ../bench/measures/enqueue_cost.cpp)
+target_link_libraries(enqueue_cost PRIVATE steppe)
+set_target_properties(enqueue_cost PROPERTIES BUILD_RPATH_USE_ORIGIN ON)

@@ -25,7 +25,7 @@ TABLES: dict[str, Render] = {
     **dict.fromkeys(["portable", "cpu"], race_table),
     **dict.fromkeys(["hunt", "hunt_check"], hunt_table),
     **dict.fromkeys(["attention", "products", "optimised"], measure_tables),
-    **dict.fromkeys(["load", "branches", "threads", "soak", "overhead"], measure_tables),
+    **dict.fromkeys(["load", "branches", "threads", "serving", "soak", "overhead"], measure_tables),
 }
 HEADLINES: dict[str, tuple[str, Render]] = {
     "workloads": ("ResNets, U-Nets, OCR, BERT and detectors", race_headline),

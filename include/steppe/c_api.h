@@ -82,7 +82,7 @@ STEPPE_API SteppeStatus steppe_session_open(const char* path, const SteppeOption
 /// The same, from a copy of a file's bytes.
 STEPPE_API SteppeStatus steppe_session_from_bytes(const void* bytes, size_t size, const SteppeOption* options,
                                                   size_t option_count, SteppeSession** session);
-/// No run may be under way. Null is allowed.
+/// No other call may be using the session. It waits for the runs that were enqueued. Null is allowed.
 STEPPE_API void steppe_session_release(SteppeSession* session);
 
 /// Where the session runs.
@@ -101,6 +101,20 @@ STEPPE_API SteppeStatus steppe_session_stat(const SteppeSession* session, const 
 /// On failure, `*outputs` is null.
 STEPPE_API SteppeStatus steppe_session_run(const SteppeSession* session, const SteppeTensor* inputs, size_t input_count,
                                            const SteppeTensor* requests, size_t request_count, SteppeOutputs** outputs);
+/// Queues a run on `stream`, a cudaStream_t or CUstream. It waits only where the model reads a value back. If the
+/// stream is being captured, the run joins that CUDA graph. On the CPU the run has ended when this returns.
+///
+/// The arguments are those of `steppe_session_run`, but with no requests every output is on the session's device. The
+/// caller keeps the memory that it gave until the run ends. Outputs on the GPU are ready for later work on the stream,
+/// and those in host memory after `steppe_outputs_wait`.
+STEPPE_API SteppeStatus steppe_session_enqueue(const SteppeSession* session, const SteppeTensor* inputs,
+                                               size_t input_count, const SteppeTensor* requests, size_t request_count,
+                                               void* stream, SteppeOutputs** outputs);
+/// Waits for the run, and returns its error if it had one. For a captured run it does not wait, and returns an error of
+/// the replays that have ended since the last call.
+STEPPE_API SteppeStatus steppe_outputs_wait(const SteppeOutputs* outputs);
+/// Sets `*is_done` to 1 if `steppe_outputs_wait` would return at once, and otherwise to 0.
+STEPPE_API SteppeStatus steppe_outputs_query(const SteppeOutputs* outputs, int32_t* is_done);
 /// Prepares the plan, memory and CUDA graphs for inputs like these, by running the model. An input with no data stands
 /// for zeros of its shape, and its type and device are not read. An input with a fixed shape need not be listed.
 STEPPE_API SteppeStatus steppe_session_warm_up(const SteppeSession* session, const SteppeTensor* inputs,
@@ -109,7 +123,7 @@ STEPPE_API SteppeStatus steppe_session_warm_up(const SteppeSession* session, con
 STEPPE_API SteppeStatus steppe_session_release_memory(const SteppeSession* session);
 /// In the order of the requests, or else of the model; null past the last. It lasts as long as `outputs`.
 STEPPE_API const SteppeTensor* steppe_outputs_get(const SteppeOutputs* outputs, size_t index);
-/// Null is allowed.
+/// It does not wait for an enqueued run. Null is allowed.
 STEPPE_API void steppe_outputs_release(SteppeOutputs* outputs);
 
 /// Copies between two tensors of one type and shape, on any devices, and waits for the copy. Their names are not read.

@@ -60,6 +60,9 @@ struct Explanation {
   std::map<std::string, std::vector<std::int64_t>> shapes;
   /// Softmaxes between two products that run apart, and so store all their scores.
   std::vector<ExplainedReadback> unfused_attention;
+  /// `Session::enqueue` waits for the GPU, and cannot be captured: there is a readback, or data decides an output's
+  /// shape.
+  bool enqueue_waits = false;
 };
 
 /// The plan that a session would run. Needs no GPU.

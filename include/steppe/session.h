@@ -2,11 +2,13 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "steppe/model.h"
@@ -49,6 +51,34 @@ struct OutputRequest {
   Device device;
   /// Memory to fill instead of a new tensor. It must have the output's type and shape; `device` is then ignored.
   std::optional<Tensor> into;
+  /// Without `into`: gives the memory to fill, on `device`, once the run knows the output's type and shape.
+  std::function<Tensor(DType, const std::vector<std::int64_t>&)> allocate = nullptr;
+};
+
+/// The end of a run that `Session::enqueue` queued. Copies share it, and any thread may use it. It may outlive its
+/// session. Dropping it neither waits for the run nor stops it.
+class STEPPE_API RunHandle {
+ public:
+  class State;
+
+  /// That of a run that has ended well.
+  RunHandle() = default;
+  explicit RunHandle(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+  /// Whether `wait` would return or throw at once.
+  bool is_done() const;
+  /// Waits for the run, fills its outputs in host memory, and throws its error if it had one.
+  /// For a captured run it does not wait, and throws an error of the replays that have ended since the last call.
+  void wait() const;
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
+struct EnqueuedRun {
+  /// Those on the GPU are ready for later work on the run's stream, and those in host memory after `handle.wait()`.
+  std::vector<Tensor> outputs;
+  RunHandle handle;
 };
 
 /// Counts since the session was made.
@@ -83,6 +113,16 @@ class STEPPE_API Session {
   std::vector<Tensor> run(const std::vector<NamedTensor>& inputs) const;
   /// The same, for the requested outputs in their order.
   std::vector<Tensor> run(const std::vector<NamedTensor>& inputs, const std::vector<OutputRequest>& outputs) const;
+
+  /// Queues a run on `stream`, a cudaStream_t or CUstream, and returns every output on the session's device. It waits
+  /// only where the model reads a value back. If the stream is being captured, the run joins that CUDA graph.
+  ///
+  /// Steppe keeps tensors that have an owner until the run ends. The caller keeps the others, and all those of a
+  /// captured run. On the CPU the run has ended when this returns.
+  EnqueuedRun enqueue(const std::vector<NamedTensor>& inputs, void* stream) const;
+  /// The same, for the requested outputs in their order.
+  EnqueuedRun enqueue(const std::vector<NamedTensor>& inputs, const std::vector<OutputRequest>& outputs,
+                      void* stream) const;
 
   /// Prepares the plan, memory and CUDA graphs for inputs of these shapes, by running the model on zeros. An input with
   /// a fixed shape need not be named. `examples` are for the inputs that cannot be zeros, such as a target shape.

@@ -17,7 +17,8 @@ if(NOT EXISTS ${ORT_HEADERS}/onnxruntime_ep_c_api.h)
   return()
 endif()
 
-add_library(steppe_ort_plugin MODULE api.cpp factory.cpp fused_node.cpp graph_reader.cpp options.cpp partition.cpp provider.cpp)
+add_library(steppe_ort_plugin MODULE api.cpp factory.cpp fused_node.cpp gpu_memory.cpp graph_reader.cpp options.cpp
+                                     partition.cpp provider.cpp stream_order.cpp)
 set_target_properties(steppe_ort_plugin PROPERTIES UNITY_BUILD ${STEPPE_BATCHES} UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(steppe_ort_plugin PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(steppe_ort_plugin SYSTEM PRIVATE ${ORT_HEADERS})

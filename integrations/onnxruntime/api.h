@@ -3,6 +3,7 @@
 
 #include <onnxruntime_c_api.h>
 
+#include <memory>
 #include <string>
 #include <type_traits>
 #include <vector>
@@ -14,6 +15,9 @@ namespace steppe::ort {
 /// The plugin asks for this version of the interface, whatever its headers', so that one build serves every release.
 constexpr std::uint32_t kApiVersion = 23;
 constexpr const char* kProviderName = "SteppeExecutionProvider";
+/// The provider whose tensors ONNX Runtime keeps on the GPU. The library gives it when it is registered by this name.
+constexpr const char* kCudaProviderName = "SteppeCudaExecutionProvider";
+constexpr std::uint32_t kNvidia = 0x10de;
 
 /// Returns false if this ONNX Runtime is too old.
 bool connect(const OrtApiBase& base);
@@ -58,7 +62,9 @@ std::vector<Entry> get_all(OrtStatus* (*count)(const Subject*, std::size_t*),
 
 void log(const OrtLogger* logger, OrtLoggingLevel level, const std::string& message);
 
-/// A view of a value in host memory, whose type Steppe must have.
+using KeyValuePairs = std::unique_ptr<OrtKeyValuePairs, void (*)(OrtKeyValuePairs*)>;
+
+/// A view of a value, taken to be in host memory. Steppe must have its type.
 Tensor view_of(const OrtValue* value);
 
 }  // namespace steppe::ort

@@ -209,7 +209,7 @@ onnx::NodeProto read_node(const OrtNode* node, bool copies_weights) {
 }
 
 Model read_model(const OrtGraph* graph, const Nodes& nodes, const Values& inputs, const Values& outputs,
-                 bool copies_weights) {
+                 bool copies_weights, bool keeps_defaults) {
   const auto model = std::make_shared<onnx::Model>();
   model->graph = read_graph(graph, nodes, inputs, outputs, copies_weights);
   // ONNX Runtime checks its caller's inputs itself, and a file's `value_info` is often out of date.
@@ -217,12 +217,14 @@ Model read_model(const OrtGraph* graph, const Nodes& nodes, const Values& inputs
   std::set<std::string> weights;
   for (const OrtNode* node : nodes) {
     for (const OrtValueInfo* value : values_read(node)) {
-      if (!is_constant(value) || !weights.insert(name_of(value)).second) continue;
+      const bool is_default = keeps_defaults && get(api().ValueInfo_IsOptionalGraphInput, value);
+      if (!(is_default || is_constant(value)) || !weights.insert(name_of(value)).second) continue;
       model->graph.initializers.push_back(read_initializer(value, copies_weights));
     }
   }
   ModelInfo& info = model->info;
-  for (const onnx::ValueInfoProto& input : model->graph.inputs) info.inputs.push_back(input.info);
+  for (const onnx::ValueInfoProto& input : model->graph.inputs)
+    (weights.contains(input.info.name) ? info.optional_inputs : info.inputs).push_back(input.info);
   for (const onnx::ValueInfoProto& output : model->graph.outputs) info.outputs.push_back(output.info);
   info.opset = opset_of(graph);
   info.ir_version = get(api().Graph_GetOnnxIRVersion, graph);

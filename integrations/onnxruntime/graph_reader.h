@@ -37,7 +37,8 @@ bool is_constant(const OrtValueInfo* value);
 onnx::NodeProto read_node(const OrtNode* node, bool copies_weights);
 
 /// A model of some of a graph's nodes. Without `copies_weights` it must not outlive the graph.
+/// With `keeps_defaults`, an initializer that a caller may replace is an optional input, and otherwise a required one.
 Model read_model(const OrtGraph* graph, const Nodes& nodes, const Values& inputs, const Values& outputs,
-                 bool copies_weights);
+                 bool copies_weights, bool keeps_defaults = false);
 
 }  // namespace steppe::ort

@@ -3,10 +3,9 @@
 #include <utility>
 
 #include "base/fail.h"
-#include "fused_node.h"
 #include "onnx/node_selection.h"
-#include "options.h"
 #include "partition.h"
+#include "stream_order.h"
 
 namespace steppe::ort {
 namespace {
@@ -28,6 +27,16 @@ bool names_nodes_of(const Model& model, const std::string& pattern) {
   }
 }
 
+std::string_view run_entry(const OrtRunOptions* run_options, const char* key) {
+  const char* value = api().GetRunConfigEntry(run_options, key);
+  return value == nullptr ? "" : value;
+}
+
+/// ONNX Runtime refuses a list with a device on which it has no arena of its own, so any list counts.
+bool shrinks_arenas(const OrtRunOptions* run_options) {
+  return !run_entry(run_options, "memory.enable_memory_arena_shrinkage").empty();
+}
+
 void fuse(const Nodes& nodes, OrtEpGraphSupportInfo* support) {
   const OrtNodeFusionOptions options{.ort_version_supported = kApiVersion, .drop_constant_initializers = true};
   check(api().GetEpApi()->EpGraphSupportInfo_AddNodesToFuse(support, nodes.data(), nodes.size(), &options));
@@ -35,14 +44,15 @@ void fuse(const Nodes& nodes, OrtEpGraphSupportInfo* support) {
 
 }  // namespace
 
-Provider::Provider(const OrtSessionOptions* session_options, const OrtLogger* logger) : OrtEp{}, logger_(logger) {
+Provider::Provider(const OrtSessionOptions* session_options, std::optional<int> tensors_gpu, const OrtLogger* logger)
+    : OrtEp{}, logger_(logger), name_(tensors_gpu ? kCudaProviderName : kProviderName) {
   try {
-    options_ = read_options(session_options);
+    options_ = read_options(session_options, tensors_gpu);
   } catch (...) {
     failure_ = std::current_exception();
   }
   ort_version_supported = kApiVersion;
-  GetName = [](const OrtEp*) noexcept { return kProviderName; };
+  GetName = [](const OrtEp* self) noexcept { return static_cast<const Provider*>(self)->name_; };
   GetPreferredDataLayout = [](OrtEp*, OrtEpDataLayout* layout) noexcept -> OrtStatus* {
     *layout = OrtEpDataLayout_NCHW;
     return nullptr;
@@ -57,6 +67,28 @@ Provider::Provider(const OrtSessionOptions* session_options, const OrtLogger* lo
   ReleaseNodeComputeInfos = [](OrtEp*, OrtNodeComputeInfo** compiled, std::size_t count) noexcept {
     for (std::size_t i = 0; i < count; ++i) delete static_cast<FusedNode*>(compiled[i]);
   };
+  OnRunStart = [](OrtEp* self, const OrtRunOptions* run_options) noexcept {
+    return guarded([&] { static_cast<Provider*>(self)->begin_run(run_options); });
+  };
+  OnRunEnd = [](OrtEp* self, const OrtRunOptions* run_options, bool) noexcept {
+    return guarded([&] { static_cast<Provider*>(self)->end_run(run_options); });
+  };
+}
+
+void Provider::begin_run(const OrtRunOptions* run_options) const {
+  if (options_.stream == nullptr) return;
+  // An arena can be freed only once its run has ended.
+  const bool skips_wait =
+      run_entry(run_options, "disable_synchronize_execution_providers") == "1" && !shrinks_arenas(run_options);
+  for (const std::string& error :
+       StreamOrder::of_thread().begin_run(options_.session.device.value(), options_.stream, skips_wait))
+    log(logger_, ORT_LOGGING_LEVEL_ERROR, error);
+}
+
+void Provider::end_run(const OrtRunOptions* run_options) const {
+  if (options_.stream != nullptr) StreamOrder::of_thread().end_run();
+  if (!shrinks_arenas(run_options)) return;
+  for (const FusedNode* node : nodes_) node->release_memory();
 }
 
 void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
@@ -96,19 +128,20 @@ void Provider::compile(const OrtGraph** graphs, const OrtNode** nodes, std::size
   report_left_nodes();
   std::vector<std::unique_ptr<FusedNode>> made;
   for (std::size_t i = 0; i < count; ++i) {
-    const Model model =
-        read_model(graphs[i], nodes_of(graphs[i]), inputs_of(nodes[i]), outputs_of(nodes[i]), /*copies_weights=*/true);
-    SessionOptions own = options_;
-    std::erase_if(own.keep_fp32, [&](const std::string& pattern) { return !names_nodes_of(model, pattern); });
-    kept_.insert(own.keep_fp32.begin(), own.keep_fp32.end());
+    const Model model = read_model(graphs[i], nodes_of(graphs[i]), inputs_of(nodes[i]), outputs_of(nodes[i]),
+                                   /*copies_weights=*/true, /*keeps_defaults=*/options_.has_gpu_tensors);
+    ProviderOptions own = options_;
+    std::erase_if(own.session.keep_fp32, [&](const std::string& pattern) { return !names_nodes_of(model, pattern); });
+    kept_.insert(own.session.keep_fp32.begin(), own.session.keep_fp32.end());
     made.push_back(std::make_unique<FusedNode>(model, own));
   }
-  for (const std::string& pattern : options_.keep_fp32) {
+  for (const std::string& pattern : options_.session.keep_fp32) {
     if (is_in_subgraph_ || kept_.contains(pattern)) continue;
     fail(ErrorKind::kInvalidArgument,
          "keep_fp32 names {}, but Steppe was given no such node. ONNX Runtime's own rewrites may have renamed it",
          quote(pattern));
   }
+  for (const auto& node : made) nodes_.push_back(node.get());
   for (std::size_t i = 0; i < count; ++i) compiled[i] = made[i].release();
   has_compiled_ = true;
 }

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <exception>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
 #include "api.h"
-#include "steppe/session.h"
+#include "fused_node.h"
+#include "options.h"
 
 namespace steppe::ort {
 
@@ -16,15 +18,20 @@ namespace steppe::ort {
 /// such a failure is kept, some node is claimed, and compiling that node fails the session with the reason.
 class Provider : public OrtEp {
  public:
-  Provider(const OrtSessionOptions* session_options, const OrtLogger* logger);
+  /// `tensors_gpu` is as for `read_options`.
+  Provider(const OrtSessionOptions* session_options, std::optional<int> tensors_gpu, const OrtLogger* logger);
 
  private:
   void claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support);
   void compile(const OrtGraph** graphs, const OrtNode** nodes, std::size_t count, OrtNodeComputeInfo** compiled);
   void report_left_nodes();
+  void begin_run(const OrtRunOptions* run_options) const;
+  void end_run(const OrtRunOptions* run_options) const;
 
   const OrtLogger* logger_;
-  SessionOptions options_;
+  const char* name_;
+  ProviderOptions options_;
+  std::vector<const FusedNode*> nodes_;  ///< ONNX Runtime releases them when the session ends.
   std::exception_ptr failure_;
   std::vector<std::string> left_;  ///< Of the graph that was last offered, and not yet reported.
   bool is_in_subgraph_ = false;

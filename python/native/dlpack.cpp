@@ -68,10 +68,16 @@ bool is_dense(const Lent& lent) {
   return reinterpret_cast<std::uintptr_t>(lent.data()) % lent.itemsize() == 0;
 }
 
+/// An enqueued run may be the last to hold it, on a thread that has released the GIL.
+void give_back(Lent* lent) {
+  const Locked locked;
+  delete lent;
+}
+
 /// The tensor, whether it may be written, and None. If the elements are not dense, the tensor is the run of bytes that
 /// holds them, and the third entry says where they lie: their type, shape, first offset and strides, both in bytes.
 nb::tuple take_capsule(nb::handle capsule) {
-  const auto lent = std::make_shared<Lent>();
+  const auto lent = std::shared_ptr<Lent>(new Lent, give_back);
   nb::ndarray<> writable;
   const bool is_writable = nb::try_cast(capsule, writable, /*convert=*/false);
   if (is_writable) {

@@ -1,6 +1,7 @@
 #include "steppe/session.h"
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -22,6 +23,10 @@ auto maybe_profiled(SessionProfiler* profiler, const std::vector<NamedTensor>& i
   decltype(run()) results;
   profiler->record(inputs, [&] { results = run(); });
   return results;
+}
+
+void* stream_at(std::uintptr_t address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr): Python has no other way to pass it.
 }
 
 /// A run's arguments, kept in the form that the session takes, so that a run converts nothing.
@@ -48,19 +53,14 @@ class Binding {
   }
 
   void run(const Session& session, nb::handle options, SessionProfiler* profiler) {
-    // Freed first, the last run's outputs come back from the pool, and a recorded graph meets the same addresses.
-    clear_results();
-    if (requests_.empty()) {
-      throw Error(ErrorKind::kInvalidArgument, "the binding has no outputs; call bind_output for at least one");
-    }
-    running_ = true;
-    try {
-      results_ = run_unlocked(session, options, profiler);
-    } catch (...) {
-      running_ = false;
-      throw;
-    }
-    running_ = false;
+    results_ = start(options, profiler, [&] { return session.run(inputs_, requests_); });
+  }
+
+  RunHandle enqueue(const Session& session, std::uintptr_t stream, nb::handle options, SessionProfiler* profiler) {
+    EnqueuedRun queued =
+        start(options, profiler, [&] { return session.enqueue(inputs_, requests_, stream_at(stream)); });
+    results_ = std::move(queued.outputs);
+    return queued.handle;
   }
 
   std::vector<Tensor> results() const {
@@ -87,9 +87,17 @@ class Binding {
     }
   }
 
-  std::vector<Tensor> run_unlocked(const Session& session, nb::handle options, SessionProfiler* profiler) const {
+  template <class Run>
+  std::invoke_result_t<Run> start(nb::handle options, SessionProfiler* profiler, const Run& run) {
+    // Freed first, the last run's outputs come back from the pool, and a recorded graph meets the same addresses.
+    clear_results();
+    if (requests_.empty()) {
+      throw Error(ErrorKind::kInvalidArgument, "the binding has no outputs; call bind_output for at least one");
+    }
+    running_ = true;
+    const std::unique_ptr<bool, void (*)(bool*)> reset(&running_, [](bool* flag) { *flag = false; });
     const Interruptible unlocked(options);
-    return maybe_profiled(profiler, inputs_, [&] { return session.run(inputs_, requests_); });
+    return maybe_profiled(profiler, inputs_, run);
   }
 
   void require_idle() const {
@@ -188,15 +196,37 @@ Session load_session(const Model& model, std::optional<Device> device, std::stri
   return Session(model, options);
 }
 
-std::vector<Tensor> run_session(const Session& session, const nb::list& output_names, const nb::dict& feed,
-                                nb::handle options, bool on_device, SessionProfiler* profiler) {
-  const std::vector<NamedTensor> inputs = feed_from_python(feed);
+std::vector<OutputRequest> requests_for(const Session& session, const nb::list& output_names, bool on_device) {
   std::vector<OutputRequest> requests;
   const Device device = on_device ? session.device() : Device::cpu();
   for (const nb::handle name : output_names) requests.push_back({from_python(name), device, std::nullopt});
+  return requests;
+}
+
+std::vector<Tensor> run_session(const Session& session, const nb::list& output_names, const nb::dict& feed,
+                                nb::handle options, bool on_device, SessionProfiler* profiler) {
+  const std::vector<NamedTensor> inputs = feed_from_python(feed);
+  const std::vector<OutputRequest> requests = requests_for(session, output_names, on_device);
   const Interruptible unlocked(options);
   return maybe_profiled(profiler, inputs,
                         [&] { return requests.empty() ? session.run(inputs) : session.run(inputs, requests); });
+}
+
+std::pair<std::vector<Tensor>, RunHandle> enqueue_session(const Session& session, const nb::list& output_names,
+                                                          const nb::dict& feed, std::uintptr_t stream,
+                                                          nb::handle options, bool on_device,
+                                                          SessionProfiler* profiler) {
+  const std::vector<NamedTensor> inputs = feed_from_python(feed);
+  const std::vector<OutputRequest> requests = requests_for(session, output_names, on_device);
+  const Interruptible unlocked(options);
+  EnqueuedRun queued =
+      maybe_profiled(profiler, inputs, [&] { return session.enqueue(inputs, requests, stream_at(stream)); });
+  return {std::move(queued.outputs), std::move(queued.handle)};
+}
+
+void wait_for_run(const RunHandle& handle, nb::handle options) {
+  const Interruptible unlocked(options);
+  handle.wait();
 }
 
 void warm_up_session(const Session& session, const nb::dict& shapes, const nb::dict& examples) {
@@ -273,8 +303,14 @@ void bind_session(nb::module_& module) {
       .def("stats", describe_stats)
       .def("warm_up", warm_up_session)
       .def("release_memory", release_session_memory)
+      .def("enqueue", enqueue_session, nb::arg("output_names"), nb::arg("feed"), nb::arg("stream"),
+           nb::arg("options").none(), nb::arg("on_device"), nb::arg("profiler").none())
       .def("run", run_session, nb::arg("output_names"), nb::arg("feed"), nb::arg("options").none(),
            nb::arg("on_device"), nb::arg("profiler").none());
+
+  nb::class_<RunHandle>(module, "RunHandle")
+      .def("is_done", &RunHandle::is_done, nb::call_guard<Unlocked>())
+      .def("wait", wait_for_run, nb::arg("options").none());
 
   nb::class_<Binding>(module, "Binding")
       .def(nb::init<>())
@@ -283,6 +319,8 @@ void bind_session(nb::module_& module) {
       .def("clear_inputs", &Binding::clear_inputs)
       .def("clear_outputs", &Binding::clear_outputs)
       .def("run", &Binding::run, nb::arg("session"), nb::arg("options").none(), nb::arg("profiler").none())
+      .def("enqueue", &Binding::enqueue, nb::arg("session"), nb::arg("stream"), nb::arg("options").none(),
+           nb::arg("profiler").none())
       .def("results", &Binding::results);
 }
 

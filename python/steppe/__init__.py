@@ -27,6 +27,7 @@ from ._options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, Run
 from ._providers import get_all_providers, get_available_providers, get_device
 from ._reports import Diff, Profile, diff, load_profile
 from ._session import InferenceSession
+from ._streams import RunHandle
 from ._value import OrtValue, OrtValueVector
 from .errors import SteppeError
 
@@ -42,6 +43,7 @@ __all__ = [
     "NodeArg",
     "OrtValue",
     "Profile",
+    "RunHandle",
     "RunOptions",
     "SessionOptions",
     "SteppeError",

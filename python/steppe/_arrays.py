@@ -44,12 +44,17 @@ def _from_python(value: object, name: str | None, declared: str | None) -> Array
     return array.astype(needed)
 
 
-def to_tensor(value: object, name: str | None = None, declared: str | None = None) -> _native.Tensor:
-    """`name` and `declared` are the name and the element type of the input that the value feeds, if it feeds one."""
+def to_tensor(
+    value: object, name: str | None = None, declared: str | None = None, stream: int | None = None
+) -> _native.Tensor:
+    """`name` and `declared` are the name and the element type of the input that the value feeds, if it feeds one.
+
+    `stream` is that of the enqueued run that reads it.
+    """
     if isinstance(value, np.ndarray):
         array = value
     elif _dlpack.is_preferred(value):
-        return _dlpack.to_tensor(value, name)
+        return _dlpack.to_tensor(value, name, stream)
     else:
         array = _from_python(value, name, declared)
     dtype = _dtypes.name_of(array.dtype)

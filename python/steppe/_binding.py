@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +11,14 @@ import numpy.typing as npt
 from . import _arrays, _dlpack, _dtypes, _native, errors
 from ._devices import OrtDevice
 from ._providers import parse_device
+from ._streams import RunHandle
 from ._value import OrtValue, OrtValueVector
 
 if TYPE_CHECKING:
     from ._session import InferenceSession
+
+# More than a stream has in flight, so waiting for the oldest of them takes no time.
+_MOST_UNCHECKED_RUNS = 64
 
 
 def _require_known(role: str, name: str, known: Collection[str]) -> None:
@@ -25,7 +30,7 @@ def _require_known(role: str, name: str, known: Collection[str]) -> None:
 def _tensor_of(ortvalue: OrtValue) -> _native.Tensor:
     if not isinstance(ortvalue, OrtValue):
         raise errors.InvalidArgument(f"the value has type {type(ortvalue).__name__}, but must be a steppe.OrtValue")
-    return ortvalue._tensor
+    return ortvalue._tensor if ortvalue._tensor.device.is_cuda else ortvalue._ready()
 
 
 def _borrow(
@@ -49,6 +54,10 @@ class IOBinding:
         # Other libraries' GPU tensors, whose streams each run follows.
         self._input_producers: dict[str, object] = {}
         self._output_producers: dict[str, object] = {}
+        self._latest: RunHandle | None = None  # That of the last run, if it was enqueued.
+        # The runs whose errors only `synchronize_outputs` can raise, and the first error of those that left the list.
+        self._unchecked: deque[RunHandle] = deque()
+        self._failure: errors.SteppeError | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: npt.ArrayLike) -> None:
         """A contiguous array is not copied: each run reads what it holds then."""
@@ -91,12 +100,15 @@ class IOBinding:
 
     def get_outputs(self) -> list[OrtValue]:
         """The last run's outputs, in the order in which they were bound."""
-        return [OrtValue(tensor) for tensor in self._prepared.results()]
+        return [OrtValue._from_run(tensor, self._latest) for tensor in self._prepared.results()]
 
     def get_outputs_as_ortvaluevector(self) -> OrtValueVector:
         return OrtValueVector(self.get_outputs())
 
     def copy_outputs_to_cpu(self) -> list[_arrays.Array]:
+        self.synchronize_outputs()
+        if self._latest is not None:
+            self._latest.wait()
         return [_arrays.to_array(tensor.copy_to(_native.Device.cpu())) for tensor in self._prepared.results()]
 
     def clear_binding_inputs(self) -> None:
@@ -112,14 +124,46 @@ class IOBinding:
         _native.synchronize(self._device)
 
     def synchronize_outputs(self) -> None:
-        """Has nothing to wait for: a run is complete when it returns."""
+        """Waits for the runs that `run_with_iobinding` left in flight, and raises the first of their errors."""
+        self._check_runs(keep=0)
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
 
     def _run(self, session: _native.Session, run_options: object, profiler: _native.Profiler | None) -> None:
         for producers in (self._input_producers, self._output_producers):
             for producer in producers.values():
                 if producer is not None:
                     _dlpack.follow(producer)
+        self._latest = None
         self._prepared.run(session, run_options, profiler)
+
+    def _enqueue(
+        self, session: _native.Session, stream: int, run_options: object, profiler: _native.Profiler | None
+    ) -> RunHandle:
+        for producer in (*self._input_producers.values(), *self._output_producers.values()):
+            if producer is not None:
+                _dlpack.follow(producer, stream)
+        self._latest = RunHandle(self._prepared.enqueue(session, stream, run_options, profiler), stream)
+        return self._latest
+
+    def _run_on(
+        self, stream: int, session: _native.Session, run_options: object, profiler: _native.Profiler | None, waits: bool
+    ) -> None:
+        handle = self._enqueue(session, stream, run_options, profiler)
+        if waits:
+            handle._native.wait(run_options)
+        else:
+            self._unchecked.append(handle)
+            self._check_runs(keep=_MOST_UNCHECKED_RUNS)
+
+    def _check_runs(self, keep: int) -> None:
+        while len(self._unchecked) > keep:
+            try:
+                self._unchecked[0].wait()
+            except errors.SteppeError as error:
+                self._failure = self._failure or error
+            self._unchecked.popleft()
 
     def _bind_input(self, name: str, tensor: _native.Tensor, producer: object = None) -> None:
         _require_known("input", name, self._input_types)

@@ -150,14 +150,25 @@ class RunOptions(_Options):
         _refuse("add_active_adapter", "Feed the adapter's weights as inputs.")
 
 
+def _run_entry(options: RunOptions, key: str) -> str:
+    if isinstance(options, RunOptions):
+        return options._entries.get(key, "")
+    try:
+        return options.get_run_config_entry(key)
+    except (AttributeError, RuntimeError):  # ONNX Runtime's own RunOptions serve too.
+        return ""
+
+
+def skips_wait(options: RunOptions) -> bool:
+    """Whether a run on `user_compute_stream` is to return before its end."""
+    return _run_entry(options, "disable_synchronize_execution_providers") == "1"
+
+
 def shrinks_arena(options: RunOptions, device: str) -> bool:
     """Whether ONNX Runtime's arena shrinkage option lists the device, which is "cpu" or "cuda:N"."""
     key = "memory.enable_memory_arena_shrinkage"
-    if isinstance(options, RunOptions) and key not in options._entries:
-        return False
-    try:
-        listed = options.get_run_config_entry(key)
-    except (AttributeError, RuntimeError):  # ONNX Runtime's own RunOptions serve too.
+    listed = _run_entry(options, key)
+    if not listed:
         return False
     devices = set()
     for entry in filter(None, listed.split(";")):

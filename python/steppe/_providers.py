@@ -27,6 +27,7 @@ _TUNING_OPTIONS = {
     "enable_cuda_graph",
     "enable_skip_layer_norm_strict_mode",
     "fuse_conv_bias",
+    "has_user_compute_stream",
     "prefer_nhwc",
     "sdpa_kernel",
     "tunable_op_enable",
@@ -35,9 +36,7 @@ _TUNING_OPTIONS = {
     "use_arena",
     "use_ep_level_unified_stream",
 }
-# Ignoring a caller's stream would read inputs before they are written. ONNX Runtime reports 0 for "none".
-_STREAM_OPTIONS = {"has_user_compute_stream", "user_compute_stream"}
-_TUNING_OPTIONS |= _STREAM_OPTIONS
+_OPTIONS = {"device_id", "precision", "keep_fp32", "use_tf32", "gpu_mem_limit", "user_compute_stream"}
 _USE_TF32 = {"0": "fp32", "false": "fp32", "1": "tf32", "true": "tf32"}
 _MOST_DEVICES = 2**31
 
@@ -49,6 +48,7 @@ class Choice:
     gpu_mem_limit: int = 0
     keep_fp32: tuple[str, ...] = ()
     given: dict[str, str] = field(default_factory=dict)  # The provider's options, as text that `choose` takes back.
+    stream: int | None = None
 
 
 def get_all_providers() -> list[str]:
@@ -113,8 +113,18 @@ def _memory_limit(options: Options) -> int:
     return int(text)
 
 
+def _stream(options: Options) -> int | None:
+    """ONNX Runtime takes the address as text too, and reports 0 for none."""
+    given = options.get("user_compute_stream") or 0
+    if not (str(given).isdecimal() and int(str(given)) < 2**64):
+        raise errors.InvalidArgument(
+            f"user_compute_stream is {given!r}, but must be a CUDA stream's address, in decimal"
+        )
+    return int(str(given)) or None
+
+
 def _read_options(provider: str, options: Options) -> Choice:
-    unknown = set(options) - _TUNING_OPTIONS - {"device_id", "precision", "keep_fp32", "use_tf32", "gpu_mem_limit"}
+    unknown = set(options) - _TUNING_OPTIONS - _OPTIONS
     if unknown:
         raise errors.InvalidArgument(
             f"{provider} has no option {', '.join(sorted(map(repr, unknown)))}; "
@@ -127,8 +137,11 @@ def _read_options(provider: str, options: Options) -> Choice:
             raise errors.InvalidArgument(f"use_tf32 is {options['use_tf32']!r}, but must be 0 or 1")
     device = parse_device("cuda" if provider == CUDA else "cpu", options.get("device_id", 0))
     kept = node_names(options.get("keep_fp32"), "keep_fp32")
+    stream = _stream(options) if provider == CUDA else None
     given = {key: as_text(value) for key, value in options.items() if value is not None}
-    return Choice(device, None if precision is None else str(precision), _memory_limit(options), tuple(kept), given)
+    return Choice(
+        device, None if precision is None else str(precision), _memory_limit(options), tuple(kept), given, stream
+    )
 
 
 def choose(providers: Providers | None, provider_options: Sequence[Options] | None, may_fall_back: bool) -> Choice:
@@ -141,11 +154,6 @@ def choose(providers: Providers | None, provider_options: Sequence[Options] | No
         if name in (CUDA, CPU):
             for skipped, _ in pairs[:index]:
                 warnings.warn(f"Steppe has no provider {skipped!r}; using {name}", stacklevel=4)
-            if any(str(options.get(key, 0)) not in ("0", "False") for key in _STREAM_OPTIONS):
-                raise errors.NotImplemented(
-                    "Steppe cannot run on user_compute_stream. Remove it, and either pass the tensors themselves, "
-                    "whose current stream a run follows, or synchronise that stream before each run"
-                )
             choice = _read_options(name, options)
             fallback = next((later for provider, later in pairs[index:] if provider == CPU), None)
             if name == CUDA and fallback is not None and may_fall_back and _native.gpu_problem():

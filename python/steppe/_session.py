@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from . import _arrays, _native, _options, _profiling, _providers, errors
 from ._binding import IOBinding
@@ -25,13 +25,16 @@ from ._model import (
 )
 from ._options import RunOptions, SessionOptions
 from ._special_values import SpecialValues
+from ._streams import RunHandle, stream_number
 from ._value import OrtValue
 
 _MOST_THREADS = 4096
 _Result = TypeVar("_Result")
 
 
-def _run_with_options(session: _native.Session, run_options: RunOptions, run: Callable[[], _Result]) -> _Result:
+def _run_with_options(session: _native.Session, run_options: RunOptions | None, run: Callable[[], _Result]) -> _Result:
+    if run_options is None:
+        return run()
     if run_options.terminate:
         raise errors.RuntimeException("the run did not start, because RunOptions.terminate is set")
     shrinks_arena = _options.shrinks_arena(run_options, str(session.device))
@@ -40,6 +43,21 @@ def _run_with_options(session: _native.Session, run_options: RunOptions, run: Ca
     finally:
         if shrinks_arena:
             session.release_memory()
+
+
+def _reject_arguments(output_names: object, input_feed: object) -> NoReturn:
+    if isinstance(output_names, str):
+        raise errors.InvalidArgument(f"output_names is the str {output_names!r}, but must be a list of names")
+    raise errors.InvalidArgument(
+        f"input_feed has type {type(input_feed).__name__}, but must be a dict from input names to arrays"
+    )
+
+
+def _waits(session: _native.Session, run_options: RunOptions | None) -> bool:
+    """For a run on `user_compute_stream`. An arena can be freed only once its run has ended."""
+    if run_options is None or not _options.skips_wait(run_options):
+        return True
+    return _options.shrinks_arena(run_options, str(session.device))
 
 
 class InferenceSession(SessionCompatibility):
@@ -112,18 +130,45 @@ class InferenceSession(SessionCompatibility):
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
         """As `run`, but the outputs stay on the session's device, for `torch.from_dlpack` or another run."""
+        if (stream := self._stream) is not None:
+            waits = _waits(self._session, run_options)
+            tensors, handle = self._enqueue_tensors(output_names, input_feed, stream, run_options, True, waits)
+            return [OrtValue._from_run(tensor, handle) for tensor in tensors]
         return [
             OrtValue(tensor)
             for tensor in self._run_tensors(output_names or self._output_names, input_feed, run_options, True)
         ]
 
+    def enqueue(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, _arrays.TensorLike], stream: object
+    ) -> tuple[list[OrtValue], RunHandle]:
+        """As `run_on_device`, but queues the run on a CUDA stream and returns. The handle waits and raises its error.
+
+        `stream` is PyTorch's or CuPy's, or an address. The outputs are ready for later work on it. If it is being
+        captured, the run joins that CUDA graph. The call waits only where the model reads a value back.
+        """
+        tensors, handle = self._enqueue_tensors(output_names, input_feed, stream_number(stream), None, True, False)
+        return [OrtValue._from_run(tensor, handle) for tensor in tensors], handle
+
+    def enqueue_with_iobinding(self, iobinding: IOBinding, stream: object) -> RunHandle:
+        """As `enqueue`, on the bound inputs and outputs. Outputs in host memory are filled by the handle's `wait`."""
+        session, profiler = self._runner
+        return iobinding._enqueue(session, stream_number(stream), None, profiler)
+
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
-        """Runs on the bound inputs and waits for the bound outputs. Releases the GIL meanwhile."""
+        """Runs on the bound inputs and waits for the bound outputs. Releases the GIL meanwhile.
+
+        On `user_compute_stream`, the run option `disable_synchronize_execution_providers` leaves out the wait.
+        """
         session, profiler = self._runner
-        if run_options is None:
+        if self._stream is not None:
+            waits = _waits(session, run_options)
+            run = partial(iobinding._run_on, self._stream, session, run_options, profiler, waits)
+            _run_with_options(session, run_options, run)
+        elif run_options is None:
             iobinding._run(session, None, profiler)
         else:
             _run_with_options(session, run_options, partial(iobinding._run, session, run_options, profiler))
@@ -221,12 +266,10 @@ class InferenceSession(SessionCompatibility):
         run_options: RunOptions | None,
         on_device: bool,
     ) -> list[_native.Tensor]:
-        if isinstance(output_names, str):
-            raise errors.InvalidArgument(f"output_names is the str {output_names!r}, but must be a list of names")
-        if not hasattr(input_feed, "items"):
-            raise errors.InvalidArgument(
-                f"input_feed has type {type(input_feed).__name__}, but must be a dict from input names to arrays"
-            )
+        if self._stream is not None:
+            return self._enqueue_tensors(output_names, input_feed, self._stream, run_options, on_device, True)[0]
+        if isinstance(output_names, str) or not hasattr(input_feed, "items"):
+            _reject_arguments(output_names, input_feed)
         feed, names = self._to_tensors(input_feed), list(output_names or ())
         session, profiler = self._runner
         if run_options is None:
@@ -234,10 +277,36 @@ class InferenceSession(SessionCompatibility):
         run = partial(session.run, names, feed, run_options, on_device, profiler)
         return _run_with_options(session, run_options, run)
 
-    def _to_tensors(self, input_feed: Mapping[str, _arrays.TensorLike]) -> dict[str, _native.Tensor]:
+    def _enqueue_tensors(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, _arrays.TensorLike],
+        stream: int,
+        run_options: RunOptions | None,
+        on_device: bool,
+        waits: bool,
+    ) -> tuple[list[_native.Tensor], RunHandle]:
+        if isinstance(output_names, str) or not hasattr(input_feed, "items"):
+            _reject_arguments(output_names, input_feed)
+        feed, names = self._to_tensors(input_feed, stream), list(output_names or self._output_names)
+        session, profiler = self._runner
+
+        def run() -> tuple[list[_native.Tensor], RunHandle]:
+            tensors, handle = session.enqueue(names, feed, stream, run_options, on_device, profiler)
+            if waits:
+                handle.wait(run_options)
+            return tensors, RunHandle(handle, stream)
+
+        return _run_with_options(session, run_options, run)
+
+    def _to_tensors(
+        self, input_feed: Mapping[str, _arrays.TensorLike], stream: int | None = None
+    ) -> dict[str, _native.Tensor]:
         types = self._input_types
         return {
-            name: value._ready() if isinstance(value, OrtValue) else _arrays.to_tensor(value, name, types.get(name))
+            name: value._ready(stream)
+            if isinstance(value, OrtValue)
+            else _arrays.to_tensor(value, name, types.get(name), stream)
             for name, value in input_feed.items()
             if value is not None or name not in self._inputs_with_defaults
         }
@@ -256,6 +325,7 @@ class InferenceSession(SessionCompatibility):
             recording = _profiling.Recording(profiler, path, self._announces_profiles)
         # One attribute holds both, since another thread may be starting a run.
         self._runner = (session, profiler)
+        self._stream = choice.stream
         self._session, self._recording, self._given_options = session, recording, choice.given
         if choice.device is None and not session.device.is_cuda:
             warnings.warn(f"Steppe runs this model on the CPU: {self.device_reason}", stacklevel=3)

@@ -11,6 +11,7 @@ import numpy.typing as npt
 
 from . import _arrays, _dlpack, _dtypes, _native, errors
 from ._devices import device_of_vendor
+from ._streams import DEFAULT_STREAM, RunHandle
 
 
 class OrtValue:
@@ -19,7 +20,14 @@ class OrtValue:
     def __init__(self, tensor: _native.Tensor) -> None:
         self._tensor = tensor
         self._is_writable = True
-        self._producer: object = None  # Another library's GPU tensor, whose memory this is.
+        # Another library's GPU tensor, whose memory this is, or the handle of the enqueued run that writes it.
+        self._producer: object = None
+
+    @classmethod
+    def _from_run(cls, tensor: _native.Tensor, handle: RunHandle | None) -> OrtValue:
+        value = cls(tensor)
+        value._producer = handle
+        return value
 
     @classmethod
     def from_dlpack(cls, data: object, /) -> OrtValue:
@@ -78,7 +86,7 @@ class OrtValue:
         """The elements: a view of host memory, or a copy of GPU memory."""
         if self._tensor.device.is_cuda:
             return _arrays.to_array(self._ready().copy_to(_native.Device.cpu()))
-        array = _arrays.to_array(self._tensor)
+        array = _arrays.to_array(self._ready())
         array.flags.writeable = self._is_writable
         return array
 
@@ -108,20 +116,26 @@ class OrtValue:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """Lends the memory. A run is complete when it returns, so its outputs are ready on any `stream`."""
+        """Lends the memory. For an enqueued run's output, that waits for the run unless `stream` is the run's."""
         tensor, is_writable = self._tensor, self._is_writable
+        # The stream whose order Steppe's next use of the memory will follow by itself.
+        followed = DEFAULT_STREAM
         moves = dl_device is not None and tuple(dl_device) != self.__dlpack_device__()
         if moves and (copy is False or tuple(dl_device or ()) != (_dlpack.CPU, 0)):
             raise BufferError(f"the value is on {tensor.device}, and can be lent only there, or copied to the CPU")
         if moves or copy:
             tensor, is_writable = self._ready().copy_to(_native.Device.cpu() if moves else tensor.device), True
+        elif isinstance(self._producer, RunHandle):
+            followed = self._producer._stream
+            if stream != _dlpack.NO_ORDERING:
+                self._ready(stream or DEFAULT_STREAM)
         elif self._producer is not None:
             # The memory is another library's, which knows what is still to be written to it.
             return _dlpack.capsule(self._producer, stream, max_version)
         if not is_writable and (max_version is None or max_version[0] < 1):
             raise BufferError("the value is read-only, which DLPack can say only from version 1.0")
-        # Steppe reuses the memory as soon as it is given back, and follows only the default stream by itself.
-        waits = tensor.device.is_cuda and stream not in (None, 0, _dlpack.DEFAULT_STREAM, _dlpack.NO_ORDERING)
+        # Steppe reuses the memory as soon as it is given back.
+        waits = tensor.device.is_cuda and (stream or DEFAULT_STREAM) not in (followed, _dlpack.NO_ORDERING)
         return _native.lend(tensor, is_writable, waits).__dlpack__(max_version=max_version)
 
     def shape(self) -> list[int]:
@@ -166,10 +180,10 @@ class OrtValue:
 
     _ortvalue = property(_get_c_value)
 
-    def _ready(self) -> _native.Tensor:
-        """The tensor, for work that Steppe is about to queue."""
+    def _ready(self, stream: int | None = None) -> _native.Tensor:
+        """The tensor, for work that Steppe is about to queue, on the caller's `stream` if there is one."""
         if self._producer is not None:
-            _dlpack.follow(self._producer)
+            _dlpack.follow(self._producer, stream if self._tensor.device.is_cuda else None)
         return self._tensor
 
     def _require_writable(self) -> None:

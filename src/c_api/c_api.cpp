@@ -66,6 +66,7 @@ struct SteppeSession {
 struct SteppeOutputs {
   std::vector<steppe::Tensor> tensors;
   steppe::c_api::Descriptions descriptions;
+  steppe::RunHandle handle;
 };
 
 namespace steppe::c_api {
@@ -212,8 +213,9 @@ Tensor borrow(const SteppeTensor& tensor, const char* role, const char* name = n
   return borrowed;
 }
 
+/// With a stream, the run is enqueued.
 std::unique_ptr<SteppeOutputs> run(const Session& session, std::span<const SteppeTensor> inputs,
-                                   std::span<const SteppeTensor> requests) {
+                                   std::span<const SteppeTensor> requests, std::optional<void*> stream = {}) {
   std::vector<NamedTensor> feed;
   for (const SteppeTensor& input : inputs)
     feed.push_back({present(input.name, "an input's name"), borrow(input, "input", input.name)});
@@ -223,7 +225,13 @@ std::unique_ptr<SteppeOutputs> run(const Session& session, std::span<const Stepp
     if (request.data != nullptr) wanted.back().into = borrow(request, "output", request.name);
   }
   auto outputs = std::make_unique<SteppeOutputs>();
-  outputs->tensors = wanted.empty() ? session.run(feed) : session.run(feed, wanted);
+  if (stream) {
+    EnqueuedRun queued = wanted.empty() ? session.enqueue(feed, *stream) : session.enqueue(feed, wanted, *stream);
+    outputs->tensors = std::move(queued.outputs);
+    outputs->handle = std::move(queued.handle);
+  } else {
+    outputs->tensors = wanted.empty() ? session.run(feed) : session.run(feed, wanted);
+  }
   for (std::size_t i = 0; i < outputs->tensors.size(); ++i)
     outputs->descriptions.add(wanted.empty() ? session.info().outputs[i].name : wanted[i].name, outputs->tensors[i]);
   return outputs;
@@ -304,6 +312,26 @@ SteppeStatus steppe_session_run(const SteppeSession* session, const SteppeTensor
                    list_of(requests, request_count, "the list of requests"))
                    .release();
   });
+}
+
+SteppeStatus steppe_session_enqueue(const SteppeSession* session, const SteppeTensor* inputs, size_t input_count,
+                                    const SteppeTensor* requests, size_t request_count, void* stream,
+                                    SteppeOutputs** outputs) {
+  return guarded([&] {
+    *present(outputs, "the place for the outputs") = nullptr;
+    *outputs = run(present(session, "the session")->session, list_of(inputs, input_count, "the list of inputs"),
+                   list_of(requests, request_count, "the list of requests"), stream)
+                   .release();
+  });
+}
+
+SteppeStatus steppe_outputs_wait(const SteppeOutputs* outputs) {
+  return guarded([&] { present(outputs, "the run")->handle.wait(); });
+}
+
+SteppeStatus steppe_outputs_query(const SteppeOutputs* outputs, int32_t* is_done) {
+  return guarded(
+      [&] { *present(is_done, "the place for the answer") = present(outputs, "the run")->handle.is_done() ? 1 : 0; });
 }
 
 SteppeStatus steppe_session_warm_up(const SteppeSession* session, const SteppeTensor* inputs, size_t input_count) {

@@ -40,6 +40,7 @@ std::string to_json(const Explanation& explanation) {
   result["kernels"] = kernels_json(explanation.kernels);
   result["readbacks"] = readbacks_json(explanation.readbacks);
   result["one_graph"] = explanation.is_one_graph;
+  result["enqueue_waits"] = explanation.enqueue_waits;
   result["guards"] = readbacks_json(explanation.guards);
   result["unfused_attention"] = readbacks_json(explanation.unfused_attention);
   result["setup_kernels"] = explanation.setup_kernels;

@@ -166,6 +166,10 @@ void list_steps(const Plan& plan, const cuda::KernelListing& listing, const std:
       explanation.guards.push_back({first_node_of(plan, guard->node), guard->node->as<prim::Guard>()->reason});
     }
   }
+  const auto is_settled = [&](Slot extent) { return frame.values.is_settled(extent); };
+  const auto has_shape = [&](const std::vector<Slot>& shape) { return std::ranges::all_of(shape, is_settled); };
+  explanation.enqueue_waits =
+      plan.target.is_gpu() && (!explanation.readbacks.empty() || !std::ranges::all_of(plan.output_shapes, has_shape));
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include "session/interface.h"
 
 #include <algorithm>
-#include <functional>
 #include <map>
 
 #include "base/dtype.h"
@@ -65,13 +64,6 @@ void admit_shape(const ValueInfo& declared, const Tensor& tensor, bool is_hint, 
     if (!is_hint) reject(declared, tensor, mismatch);
     assumptions.ranks[declared.name] = rank;
   }
-}
-
-bool overlap(const Tensor& a, const Tensor& b) {
-  if (a.device() != b.device() || a.size() == 0 || b.size() == 0) return false;
-  const std::less<> before;
-  return before(a.data_as<char>(), b.data_as<char>() + b.bytes()) &&
-         before(b.data_as<char>(), a.data_as<char>() + a.bytes());
 }
 
 void require_apart(const OutputRequest& request, const OutputRequest& earlier) {
@@ -157,9 +149,24 @@ Routes Interface::route(const std::vector<OutputRequest>& requests, const Feed& 
       for (const Tensor& input : feed.tensors) in_place = in_place || overlap(*request.into, input);
     }
     Destination& destination = routes.destinations[found->second];
-    routes.has_copies = routes.has_copies || in_place || destination.wanted;
-    if (!destination.wanted) destination = {true, device, in_place ? std::nullopt : request.into, request.name};
+    const bool allocates = request.allocate && !request.into;
+    routes.has_copies = routes.has_copies || in_place || destination.wanted || (allocates && !device.is_cuda());
+    if (!destination.wanted) {
+      destination = {true, device, in_place ? std::nullopt : request.into, request.name,
+                     allocates && device.is_cuda() ? &request.allocate : nullptr};
+    }
     routes.outputs.push_back(found->second);
+  }
+  return routes;
+}
+
+Routes Interface::route_through_gpu(const std::vector<OutputRequest>& requests, const Feed& feed) const {
+  Routes routes = route(requests, feed);
+  for (Destination& destination : routes.destinations) {
+    if (!destination.wanted || destination.device.is_cuda()) continue;
+    destination.device = device_;
+    destination.into.reset();
+    routes.has_copies = true;
   }
   return routes;
 }
@@ -185,8 +192,14 @@ void Interface::require_reachable(const char* role, const std::string& name, Dev
   }
 }
 
+Tensor transfer_now(const Tensor& result, const OutputRequest& request) {
+  if (!request.into) return copy_to(result, request.device);
+  copy(result, *request.into);
+  return *request.into;
+}
+
 std::vector<Tensor> deliver(const std::vector<OutputRequest>& requests, const Routes& routes,
-                            std::vector<Tensor> results) {
+                            std::vector<Tensor> results, const Transfer& transfer) {
   std::vector<Tensor> answers;
   answers.reserve(requests.size());
   if (!routes.has_copies) {
@@ -202,11 +215,16 @@ std::vector<Tensor> deliver(const std::vector<OutputRequest>& requests, const Ro
   for (std::size_t i = 0; i < requests.size(); ++i) {
     const OutputRequest& request = requests[i];
     const int output = routes.outputs[i];
+    const Tensor& result = results[output];
     if (request.into) {
-      if (request.into->data() != results[output].data()) copy(results[output], *request.into);
-      answers.push_back(*request.into);
+      answers.push_back(request.into->data() == result.data() ? *request.into : transfer(result, request));
+    } else if (request.allocate && routes.destinations[output].allocate != &request.allocate) {
+      const Destination destination{true, request.device, std::nullopt, request.name, &request.allocate};
+      answers.push_back(
+          transfer(result, {request.name, request.device, allocate_for(destination, result.dtype(), result.shape())}));
     } else {
-      answers.push_back(taken[output] ? copy_to(results[output], request.device) : results[output]);
+      const bool is_there = !taken[output] && result.device().is_cuda() == request.device.is_cuda();
+      answers.push_back(is_there ? result : transfer(result, request));
     }
     taken[output] = true;
   }

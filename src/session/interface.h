@@ -24,7 +24,7 @@ struct Routes {
   std::vector<Destination> destinations;
   /// For each request, the output that serves it.
   std::vector<int> outputs;
-  /// Some request is served by a copy after the run: it repeats an output, or its memory is also an input's.
+  /// Some request is served by a copy after the run: it repeats an output, or kernels cannot write its memory.
   bool has_copies = false;
 };
 
@@ -35,6 +35,8 @@ class Interface {
 
   Feed arrange(const std::vector<NamedTensor>& inputs) const;
   Routes route(const std::vector<OutputRequest>& requests, const Feed& feed) const;
+  /// The same, for a run on the caller's stream, which puts every result on the GPU first.
+  Routes route_through_gpu(const std::vector<OutputRequest>& requests, const Feed& feed) const;
   /// Every output, in host memory.
   const std::vector<Destination>& all_to_host() const { return all_to_host_; }
 
@@ -55,8 +57,11 @@ class Interface {
   std::vector<Destination> all_to_host_;
 };
 
+/// A `Transfer` that waits for its copy.
+Tensor transfer_now(const Tensor& result, const OutputRequest& request);
+
 /// The tensors that answer `requests`, from a run's results for `routes.destinations`.
 std::vector<Tensor> deliver(const std::vector<OutputRequest>& requests, const Routes& routes,
-                            std::vector<Tensor> results);
+                            std::vector<Tensor> results, const Transfer& transfer = transfer_now);
 
 }  // namespace steppe

@@ -54,14 +54,15 @@ auto PlanCache::with_all_memory(const Work& work) {
   }
 }
 
-std::vector<Tensor> PlanCache::run(onnx::Assumptions assumptions, std::vector<Tensor> inputs,
-                                   const std::vector<Destination>& outputs) {
+/// Calls `start` with the executables that might serve `inputs`, until one does.
+template <class Start>
+auto PlanCache::serve(onnx::Assumptions assumptions, std::vector<Tensor>& inputs, const Start& start) {
   if (random_keys_) inputs.push_back(random_keys_->next());
-  using Outcome = OrReplan<std::vector<Tensor>>;
+  using Outcome = std::invoke_result_t<Start, Executable&>;
   return replan_until_served({std::move(assumptions)}, [&](PlanRequest& request) -> Outcome {
     const std::shared_ptr<const Entry> entry = find_or_make(request);
     if (!entry->ties.hold_for(inputs)) return Replan{Replan::Reason::kUnequalExtents};
-    Outcome outcome = with_all_memory([&] { return entry->executable->run(inputs, outputs); });
+    Outcome outcome = with_all_memory([&] { return start(*entry->executable); });
     if (const auto* replan = std::get_if<Replan>(&outcome);
         replan != nullptr && replan->reason == Replan::Reason::kGuardMiss)
       request.assumptions.guards = entry->request.assumptions.guards;
@@ -69,9 +70,25 @@ std::vector<Tensor> PlanCache::run(onnx::Assumptions assumptions, std::vector<Te
   });
 }
 
+std::vector<Tensor> PlanCache::run(onnx::Assumptions assumptions, std::vector<Tensor> inputs,
+                                   const std::vector<Destination>& outputs) {
+  return serve(std::move(assumptions), inputs, [&](Executable& executable) { return executable.run(inputs, outputs); });
+}
+
+EnqueuedRun PlanCache::enqueue(onnx::Assumptions assumptions, std::vector<Tensor> inputs,
+                               const std::vector<Destination>& outputs, Submission submission) {
+  submission.has_random_key = random_keys_.has_value();
+  return serve(std::move(assumptions), inputs,
+               [&](Executable& executable) { return executable.enqueue(inputs, outputs, submission); });
+}
+
 void PlanCache::release_idle_memory() {
-  const std::lock_guard lock(mutex_);
-  for (const auto& entry : entries_) entry->executable->release_idle_memory();
+  const std::lock_guard releasing(releasing_);
+  // Not under `mutex_`, since the owner of a run's tensor may need Python's GIL.
+  std::unique_lock lock(mutex_);
+  const Entries entries = entries_;
+  lock.unlock();
+  for (const auto& entry : entries) entry->executable->release_idle_memory();
 }
 
 SessionStats PlanCache::stats() const {

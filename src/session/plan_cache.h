@@ -26,6 +26,9 @@ class PlanCache {
   /// Runs the plan that serves `inputs`, making it first if need be. Safe to call from several threads at once.
   std::vector<Tensor> run(onnx::Assumptions assumptions, std::vector<Tensor> inputs,
                           const std::vector<Destination>& outputs);
+  /// The same, on the caller's stream.
+  EnqueuedRun enqueue(onnx::Assumptions assumptions, std::vector<Tensor> inputs,
+                      const std::vector<Destination>& outputs, Submission submission);
   SessionStats stats() const;
   void release_idle_memory();
 
@@ -40,6 +43,8 @@ class PlanCache {
 
   template <class Work>
   auto with_all_memory(const Work& work);
+  template <class Start>
+  auto serve(onnx::Assumptions assumptions, std::vector<Tensor>& inputs, const Start& start);
   std::shared_ptr<const Entry> find(const PlanRequest& request);
   std::shared_ptr<const Entry> find_or_make(const PlanRequest& request);
   std::shared_ptr<const Entry> make(const PlanRequest& asked);
@@ -52,6 +57,8 @@ class PlanCache {
 
   /// Held while a plan is made, so that two threads do not make the same one. Runs go on meanwhile.
   std::mutex making_;
+  /// Held while memory is released, so that a run which lacks memory tries again only once it is free.
+  std::recursive_mutex releasing_;
   mutable std::mutex mutex_;
   Entries entries_;  ///< The most recently used first.
   /// The number of plans made, and the counts of those since dropped.

@@ -102,6 +102,31 @@ std::vector<Tensor> Session::run(const std::vector<NamedTensor>& inputs,
                  state_->plans.run(std::move(feed.assumptions), std::move(feed.tensors), routes.destinations));
 }
 
+EnqueuedRun Session::enqueue(const std::vector<NamedTensor>& inputs, void* stream) const {
+  std::vector<OutputRequest> outputs;
+  for (const ValueInfo& output : info().outputs) outputs.push_back({output.name, device(), std::nullopt});
+  return enqueue(inputs, outputs, stream);
+}
+
+EnqueuedRun Session::enqueue(const std::vector<NamedTensor>& inputs, const std::vector<OutputRequest>& outputs,
+                             void* stream) const {
+  if (!device().is_cuda()) return {run(inputs, outputs), {}};
+  cuda::require_not_forked();
+  Feed feed = state_->interface.arrange(inputs);
+  const Routes routes = state_->interface.route_through_gpu(outputs, feed);
+  const auto answer = [&](std::vector<Tensor> results, const Transfer& transfer) {
+    return deliver(outputs, routes, std::move(results), transfer);
+  };
+  return state_->plans.enqueue(std::move(feed.assumptions), std::move(feed.tensors), routes.destinations,
+                               {stream, answer});
+}
+
+bool RunHandle::is_done() const { return state_ == nullptr || state_->is_done(); }
+
+void RunHandle::wait() const {
+  if (state_ != nullptr) state_->wait();
+}
+
 void Session::warm_up(const std::map<std::string, std::vector<std::int64_t>>& shapes,
                       const std::vector<NamedTensor>& examples) const {
   // It may take two runs to learn that the shapes cannot have one graph, and three more to record their pieces.

@@ -14,6 +14,7 @@ import pytest
 
 import steppe
 from conftest import ON_WINDOWS
+from host_program import Driver
 from support import ROOT, model_from_text, random_array
 
 HEADER = (ROOT / "include/steppe/c_api.h").read_text()
@@ -125,6 +126,30 @@ def test_outputs_outlive_their_session(device, tmp_path):
     np.testing.assert_array_equal(fetch(picked), TABLE[ROWS])
     np.testing.assert_array_equal(fetch(negated), -TABLE)
     api.steppe_outputs_release(outputs)
+
+
+def test_a_run_is_enqueued_and_its_error_comes_with_the_wait(device):
+    _, session = load(device=device)
+    stream = Driver().stream if device == "cuda" else None
+
+    def enqueue(rows, requests=()):
+        inputs, outputs = counted(Tensor, [describe("table", TABLE), describe("rows", rows)]), c_void_p(1)
+        return api.steppe_session_enqueue(session, *inputs, *counted(Tensor, requests), stream, byref(outputs)), outputs
+
+    filled, is_done = np.zeros((2, 3), np.float32), c_int32()
+    (_, on_device), (status, failed) = enqueue(ROWS), enqueue(np.array([9]))
+    _, in_host_memory = enqueue(ROWS, [describe("picked", filled)])
+    assert status == (OK if device == "cuda" else RUN_FAILED)
+    api.steppe_session_release(session)
+    assert (api.steppe_outputs_query(on_device, byref(is_done)), is_done.value) == (OK, 1)
+    assert [api.steppe_outputs_wait(outputs) for outputs in (on_device, in_host_memory)] == [OK, OK]
+    assert not failed or api.steppe_outputs_wait(failed) == RUN_FAILED
+    assert b'Gather "pick"' in api.steppe_last_error()
+    picked, _ = listed(api.steppe_outputs_get, on_device)
+    assert picked.device == DEVICES[device]
+    np.testing.assert_array_equal([fetch(picked), filled], [TABLE[ROWS]] * 2)
+    for outputs in (on_device, failed, in_host_memory):
+        api.steppe_outputs_release(outputs)
 
 
 def test_a_session_warms_up_and_releases_its_memory(device):

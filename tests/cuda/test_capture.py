@@ -1,9 +1,7 @@
 """Nothing that Steppe does disturbs its host program: a stream capture stays valid, and signals stay the host's."""
 
 import contextlib
-import ctypes
 import gc
-import os
 import subprocess
 import sys
 import time
@@ -14,13 +12,13 @@ import onnx
 import pytest
 
 from conftest import EMULATED_CHIPS
+from host_program import GLOBAL, RELAXED, THREAD_LOCAL, Driver
 from steppe import OrtValue
 from support import assert_close, model_from_text, onnxruntime_outputs, open_session, raises, random_array
 
 pytestmark = pytest.mark.parametrize("device", ["cuda"])
 emulated = pytest.mark.skipif(not EMULATED_CHIPS, reason="it tests the emulator's capture modes")
 
-GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 # Enough kernels for the launch thread, and for a graph that takes a while to build.
 LAYERS = 100
 CHAIN = model_from_text(
@@ -29,42 +27,6 @@ CHAIN = model_from_text(
     + f"\ny = Identity(x{LAYERS}) }}"
 )
 NEGATE = model_from_text("g (float[N] x) => (float[N] y) { y = Neg(x) }")
-
-
-class Driver:
-    """A host program that calls the CUDA driver itself, or the emulator."""
-
-    def __init__(self):
-        self.library = ctypes.CDLL(os.environ.get("STEPPE_CUDA_DRIVER") or "libcuda.so.1")
-        self.call("cuInit", 0)
-        self.context = self.make("cuDevicePrimaryCtxRetain", 0)
-        self.call("cuCtxSetCurrent", self.context)
-        self.stream = self.make("cuStreamCreate", 1)
-
-    def call(self, name, *arguments):
-        if code := getattr(self.library, name)(*arguments):
-            text = ctypes.c_char_p()
-            self.library.cuGetErrorString(code, ctypes.byref(text))
-            raise RuntimeError(text.value.decode())
-
-    def make(self, name, *arguments):
-        made = ctypes.c_void_p()
-        self.call(name, ctypes.byref(made), *arguments)
-        return made
-
-    def exchange_mode(self, mode):
-        value = ctypes.c_int(mode)
-        self.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(value))
-        return value.value
-
-    @contextlib.contextmanager
-    def capture(self, mode=GLOBAL):
-        """Raises at its end if the capture was spoiled."""
-        self.call("cuStreamBeginCapture_v2", self.stream, mode)
-        try:
-            yield
-        finally:
-            self.call("cuStreamEndCapture", self.stream, ctypes.byref(ctypes.c_void_p()))
 
 
 class PyTorch:
@@ -179,7 +141,7 @@ def test_memory_from_a_side_stream_is_not_used_again_before_that_stream_has_read
     copy = OrtValue.ortvalue_from_numpy(np.zeros_like(values), device)
     (value,) = session.run_on_device(None, {"x": values})
     address, capsule = value.data_ptr(), value.__dlpack__(stream=driver.stream.value)
-    driver.call("cuMemcpyAsync", *map(ctypes.c_size_t, (copy.data_ptr(), address, values.nbytes)), driver.stream)
+    driver.copy(value, copy)
     del value, capsule
     (later,) = session.run_on_device(None, {"x": 5 * values})
     assert later.data_ptr() == address

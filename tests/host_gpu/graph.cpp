@@ -1,10 +1,15 @@
-// Graphs of kernels. They run in the order that the nodes were added, and the access checks report a missing edge.
+// Graphs of kernels and copies. They run in the order that the nodes were added, and the access checks report a missing
+// edge.
+#include "graph.h"
+
 #include "capture.h"
 #include "launch.h"
 #include "stream.h"
 
 namespace steppe::host_gpu {
 namespace {
+
+struct Graph;
 
 struct Node {
   struct Edge {
@@ -17,9 +22,20 @@ struct Node {
   /// For a conditional node. An instance has copies of the bodies, made when it was.
   CUgraphConditionalHandle condition = 0;
   std::vector<CUgraph> body_handles;
-  std::vector<std::vector<Node>> bodies;
+  std::vector<Graph> bodies;
+  /// For a node that is neither of those.
+  std::function<void()> work;
+
+  bool is_kernel() const { return condition == 0 && !work; }
 };
-using Graph = std::vector<Node>;
+
+/// Its callback runs under the emulator's lock, so one that calls the driver, which CUDA forbids, hangs.
+using UserObjects = Handles<CUuserObject, void>;
+
+struct Graph : std::vector<Node> {
+  /// An instance and a queued launch are copies, and so keep these too.
+  std::vector<std::shared_ptr<void>> user_objects;
+};
 using Graphs = Handles<CUgraph, Graph>;
 using Instances = Handles<CUgraphExec, Graph>;
 
@@ -54,11 +70,19 @@ void add_edge(CUgraph graph, CUgraphNode from, CUgraphNode to, bool is_programma
   require(source.graph == graph && target.graph == graph, "the node belongs to another graph");
   require(source.index < target.index, "edges to an earlier node are not emulated");
   Node& node = (*Graphs::find(graph))[target.index];
-  require(!is_programmatic || (node.condition == 0 && (*Graphs::find(graph))[source.index].condition == 0),
+  require(!is_programmatic || (node.is_kernel() && (*Graphs::find(graph))[source.index].is_kernel()),
           "a programmatic edge joins two kernels");
   require(!is_programmatic || node.grid.chip->capability >= 90, "{} has no programmatic edges", node.grid.chip->name);
   for (const Node::Edge& edge : node.edges) require(edge.from != source.index, "the edge exists already");
   node.edges.push_back({source.index, is_programmatic});
+}
+
+Node& add_node(CUgraph handle, const CUgraphNode* dependencies, std::size_t count, Node node) {
+  Graph& graph = *Graphs::find(handle);
+  Node& added = graph.emplace_back(std::move(node));
+  added.handle = Nodes::add(std::make_shared<NodePlace>(NodePlace{handle, graph.size() - 1}));
+  for (std::size_t i = 0; i < count; ++i) add_edge(handle, dependencies[i], added.handle, /*is_programmatic=*/false);
+  return added;
 }
 
 /// What is known to have ended, by the index of its node.
@@ -90,9 +114,11 @@ void run_graph(const Graph& graph) {
       merge(at_start, edge.is_programmatic ? before.at_trigger : before.at_end);
       merge(after_wait, before.at_end);
     }
-    if (node.condition != 0) {
-      require(unfinished(at_start).empty(), "a branch starts before all earlier kernels have ended");
-      run_graph(node.bodies[*Conditions::find(node.condition) ? 0 : 1]);
+    for (std::size_t i = 0; i < records.size(); ++i)
+      require(at_start[i] || !graph[i].work, "a node starts before an earlier copy has ended");
+    if (!node.is_kernel()) {
+      require(unfinished(at_start).empty(), "a branch or a copy starts before all earlier nodes have ended");
+      node.work ? node.work() : run_graph(node.bodies[*Conditions::find(node.condition) ? 0 : 1]);
       records.push_back({{}, after_wait, after_wait});
       records.back().at_end.push_back(true);
       continue;
@@ -105,6 +131,27 @@ void run_graph(const Graph& graph) {
 
 }  // namespace
 
+CUgraph create_graph() { return Graphs::add(std::make_shared<Graph>()); }
+
+void destroy_graph(CUgraph graph) {
+  for (const Node& node : *Graphs::find(graph)) Nodes::remove(node.handle);
+  Graphs::remove(graph);
+}
+
+CUgraphNode add_work_node(CUgraph graph, const std::vector<CUgraphNode>& dependencies, std::function<void()> work) {
+  return add_node(graph, dependencies.data(), dependencies.size(), {.work = std::move(work)}).handle;
+}
+
+std::vector<CUgraphNode> leaves_of(CUgraph handle) {
+  const Graph& graph = *Graphs::find(handle);
+  std::vector<CUgraphNode> leaves;
+  for (const Node& node : graph) {
+    for (const Node::Edge& edge : node.edges) std::erase(leaves, graph[edge.from].handle);
+    leaves.push_back(node.handle);
+  }
+  return leaves;
+}
+
 void set_condition(unsigned long long handle, bool holds) { *Conditions::find(handle) = holds; }
 
 }  // namespace steppe::host_gpu
@@ -112,25 +159,39 @@ void set_condition(unsigned long long handle, bool holds) { *Conditions::find(ha
 using namespace steppe::host_gpu;
 
 CUresult cuGraphCreate(CUgraph* graph, unsigned /*flags*/) {
-  return call([&] { *graph = Graphs::add(std::make_shared<Graph>()); });
+  return call([&] { *graph = create_graph(); });
 }
 
 CUresult cuGraphDestroy(CUgraph graph) {
   return call([&] {
     require_capture_allows("cuGraphDestroy");
-    for (const Node& node : *Graphs::find(graph)) Nodes::remove(node.handle);
-    Graphs::remove(graph);
+    destroy_graph(graph);
+  });
+}
+
+CUresult cuUserObjectCreate(CUuserObject* object, void* pointer, CUhostFn destroy, unsigned references,
+                            unsigned flags) {
+  return call([&] {
+    require(flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC, "a user object needs CU_USER_OBJECT_NO_DESTRUCTOR_SYNC");
+    require(references == 1, "only one reference is emulated");
+    *object = UserObjects::add(std::shared_ptr<void>(pointer, destroy));
+  });
+}
+
+CUresult cuUserObjectRelease(CUuserObject object, unsigned /*count*/) {
+  return call([&] { UserObjects::remove(object); });
+}
+
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned /*count*/, unsigned flags) {
+  return call([&] {
+    Graphs::find(graph)->user_objects.push_back(UserObjects::find(object));
+    if (flags == CU_GRAPH_USER_OBJECT_MOVE) UserObjects::remove(object);
   });
 }
 
 CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph handle, const CUgraphNode* dependencies, std::size_t count,
                               const CUDA_KERNEL_NODE_PARAMS* launch) {
-  return call([&] {
-    Graph& graph = *Graphs::find(handle);
-    graph.push_back({.grid = make_grid(*launch)});
-    *node = graph.back().handle = Nodes::add(std::make_shared<NodePlace>(NodePlace{handle, graph.size() - 1}));
-    for (std::size_t i = 0; i < count; ++i) add_edge(handle, dependencies[i], *node, /*is_programmatic=*/false);
-  });
+  return call([&] { *node = add_node(handle, dependencies, count, {.grid = make_grid(*launch)}).handle; });
 }
 
 CUresult cuGraphConditionalHandleCreate(CUgraphConditionalHandle* handle, CUgraph graph, CUcontext /*context*/,
@@ -146,13 +207,11 @@ CUresult cuGraphAddNode_v2(CUgraphNode* node, CUgraph handle, const CUgraphNode*
   return call([&] {
     require(parameters->type == CU_GRAPH_NODE_TYPE_CONDITIONAL && parameters->conditional.size == 2 && edges == nullptr,
             "the node is not emulated");
-    Graph& graph = *Graphs::find(handle);
-    Node& added = graph.emplace_back();
-    added.condition = parameters->conditional.handle;
-    added.body_handles = {Graphs::add(std::make_shared<Graph>()), Graphs::add(std::make_shared<Graph>())};
+    Node& added =
+        add_node(handle, dependencies, count,
+                 {.condition = parameters->conditional.handle, .body_handles = {create_graph(), create_graph()}});
     parameters->conditional.phGraph_out = added.body_handles.data();
-    *node = added.handle = Nodes::add(std::make_shared<NodePlace>(NodePlace{handle, graph.size() - 1}));
-    for (std::size_t i = 0; i < count; ++i) add_edge(handle, dependencies[i], *node, /*is_programmatic=*/false);
+    *node = added.handle;
   });
 }
 
@@ -208,7 +267,10 @@ CUresult cuGraphUpload(CUgraphExec instance, CUstream stream) {
 }
 
 CUresult cuGraphLaunch(CUgraphExec instance, CUstream stream) {
-  return call([&] { enqueue(stream, [graph = *Instances::find(instance)] { run_graph(graph); }); });
+  return call([&] {
+    require_not_captured(stream, "cuGraphLaunch");
+    enqueue(stream, [graph = *Instances::find(instance)] { run_graph(graph); });
+  });
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec instance) {

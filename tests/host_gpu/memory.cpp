@@ -89,6 +89,13 @@ CUresult cuDeviceTotalMem(std::size_t* bytes, CUdevice /*device*/) {
   return call([&] { *bytes = kTotalBytes; });
 }
 
+CUresult cuMemGetInfo(std::size_t* free_bytes, std::size_t* total_bytes) {
+  return call([&] {
+    *free_bytes = kTotalBytes - ledger.used;
+    *total_bytes = kTotalBytes;
+  });
+}
+
 CUresult cuMemAlloc(CUdeviceptr* address, std::size_t bytes) {
   return call([&] {
     require_capture_allows("cuMemAlloc");

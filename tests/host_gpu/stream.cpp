@@ -16,6 +16,11 @@ namespace {
 
 std::atomic<std::chrono::steady_clock::time_point> stall_end;
 
+std::uint64_t streams_made = 0;
+std::atomic<int> copied_bytes = 0;
+/// Those that found a non-blocking stream busy, since work was last queued on any stream.
+int queries_since_work = 0;
+
 bool is_stalled() { return std::chrono::steady_clock::now() < stall_end.load(); }
 
 void sit_out_stall() {
@@ -53,9 +58,11 @@ struct Stream {
     throw *std::exchange(failure, std::nullopt);
   }
 
-  /// A query does the work as a wait would, unless the GPU is stalled.
+  /// A query does the work as a wait would, unless the GPU is stalled. On a non-blocking stream, only polling does.
   void query(std::uint64_t position) {
-    if (position > done && is_blocking && is_stalled()) refuse(CUDA_ERROR_NOT_READY, "the work has not ended");
+    constexpr int kQueriesOfAPoll = 16;
+    if (position > done && (is_blocking ? is_stalled() : ++queries_since_work < kQueriesOfAPoll))
+      refuse(CUDA_ERROR_NOT_READY, "the work has not ended");
     wait_until(position);
   }
 
@@ -65,6 +72,7 @@ struct Stream {
   int device = -1;
   /// It follows the default stream.
   bool is_blocking = true;
+  std::uint64_t id = ++streams_made;
   std::deque<Work> queue;
   std::uint64_t done = 0;
   std::optional<Refusal> failure;
@@ -91,6 +99,11 @@ void require_accessible(CUdeviceptr address, std::size_t bytes) {
   refuse(CUDA_ERROR_INVALID_VALUE, "{} bytes do not fit at {}", bytes, locate(address));
 }
 
+bool is_on_host(CUdeviceptr address) {
+  const Region* region = find_region(address);
+  return region == nullptr || region->kind == Region::Kind::kPinned;
+}
+
 void* pointer_to(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
 
 }  // namespace
@@ -101,9 +114,15 @@ Outcome run_or_refuse(const Grid& grid, const Overlap& overlap) {
   return outcome;
 }
 
-void enqueue(CUstream stream, std::function<void()> work) { find_stream(stream)->queue.push_back({std::move(work)}); }
+void enqueue(CUstream stream, std::function<void()> work) {
+  if (capture_work(stream, work)) return;
+  queries_since_work = 0;
+  find_stream(stream)->queue.push_back({std::move(work)});
+}
 
 void enqueue_kernel(CUstream handle, Grid grid, bool overlaps) {
+  require_not_captured(handle, "cuLaunchKernelEx, whose capture is not emulated,");
+  queries_since_work = 0;
   Stream* stream = find_stream(handle).get();
   require(stream->device < 0 || &chips()[stream->device] == grid.chip, "the stream is on another device");
   const auto run = [stream, overlaps, grid = std::move(grid)] {
@@ -138,9 +157,32 @@ CUresult cuStreamDestroy(CUstream handle) {
   });
 }
 
+CUresult cuStreamGetId(CUstream handle, unsigned long long* id) {
+  return call([&] {
+    require_not_captured(handle, "cuStreamGetId");
+    *id = find_stream(handle)->id;
+  });
+}
+
+CUresult cuStreamGetCtx(CUstream handle, CUcontext* context) {
+  return call([&] {
+    require_not_captured(handle, "cuStreamGetCtx");
+    const int device = find_stream(handle)->device;
+    *context = reinterpret_cast<CUcontext>(std::uintptr_t{1} + (device < 0 ? current_device() : device));
+  });
+}
+
+/// For tests: how much of a stream's work is still to be done.
+extern "C" [[gnu::visibility("default")]] int count_queued_work(CUstream handle) {
+  int count = -1;
+  call([&] { count = static_cast<int>(find_stream(handle)->queue.size()); });
+  return count;
+}
+
 CUresult cuStreamSynchronize(CUstream handle) {
   return call([&] {
     require_capture_allows("cuStreamSynchronize");
+    require_not_captured(handle, "cuStreamSynchronize");
     end_batch();
     Stream& stream = *find_stream(handle);
     stream.wait_until(stream.end());
@@ -155,6 +197,7 @@ extern "C" [[gnu::visibility("default")]] void stall_for_milliseconds(int count)
 CUresult cuStreamQuery(CUstream handle) {
   return call([&] {
     require_capture_allows("cuStreamQuery");
+    require_not_captured(handle, "cuStreamQuery");
     end_batch();
     Stream& stream = *find_stream(handle);
     stream.query(stream.end());
@@ -189,7 +232,10 @@ CUresult cuEventDestroy(CUevent event) {
 }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
-  return call([&] { *Events::find(event) = {find_stream(stream), find_stream(stream)->end()}; });
+  return call([&] {
+    require_not_captured(stream, "cuEventRecord, whose capture is not emulated,");
+    *Events::find(event) = {find_stream(stream), find_stream(stream)->end()};
+  });
 }
 
 CUresult cuEventSynchronize(CUevent handle) {
@@ -200,11 +246,17 @@ CUresult cuEventSynchronize(CUevent handle) {
   });
 }
 
+/// For tests: the bytes of the copies that were queued since the last call.
+extern "C" [[gnu::visibility("default")]] int take_copied_bytes() { return copied_bytes.exchange(0); }
+
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUstream handle) {
   return call([&] {
     Stream& stream = *find_stream(handle);
     if (bytes == 0) return;
+    copied_bytes += static_cast<int>(bytes);
     const bool to_pageable = !find_region(to);
+    const bool waits = to_pageable || (is_on_host(to) && is_on_host(from));
+    if (waits || !find_region(from)) require_not_captured(handle, "a copy that the host takes part in");
     // A pageable source may be reused as soon as the call returns.
     std::string staged;
     if (!to_pageable) require_accessible(to, bytes);
@@ -218,7 +270,7 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUst
       if (staged.empty()) require_accessible(from, bytes);
       std::memmove(pointer_to(to), staged.empty() ? pointer_to(from) : staged.data(), bytes);
     });
-    if (to_pageable) stream.wait_until(stream.end());
+    if (waits) stream.wait_until(stream.end());
   });
 }
 

@@ -71,6 +71,16 @@ def test_the_snippets_in_c_and_cpp_compile(language, compiler, standard, tmp_pat
     subprocess.run([compiler, f"-std={standard}", "-fsyntax-only", f"-I{ROOT}/include", source], check=True)
 
 
+@pytest.mark.parametrize(("language", "compiler", "standard"), [("c", "cc", "c99"), ("cpp", "c++", "c++20")])
+def test_the_serving_examples_compile(language, compiler, standard, tmp_path):
+    if shutil.which(compiler) is None:
+        pytest.skip(f"{compiler} is not installed")
+    source = tmp_path / f"example.{language}"
+    (example,) = blocks((ROOT / "docs/serving.md").read_text(), language)
+    source.write_text(example)
+    subprocess.run([compiler, f"-std={standard}", "-fsyntax-only", f"-I{ROOT}/include", source], check=True)
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

@@ -131,7 +131,6 @@ def test_values_and_callbacks_run(device):
         (lambda: ort.SessionOptions().register_custom_ops_library("ops.so"), "lacks register_custom_ops_library"),
         (lambda: ort.RunOptions().add_active_adapter(None), "lacks add_active_adapter"),
         (lambda: ort.InferenceSession(NEGATE, read_config_from_model=1), "lacks read_config_from_model"),
-        (lambda: ort.InferenceSession(NEGATE, None, [(CUDA, {"user_compute_stream": "94"})]), "user_compute_stream"),
     ],
 )
 def test_an_option_that_would_change_results_is_refused(call, message):

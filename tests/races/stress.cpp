@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <fmt/core.h>
 
+#include <array>
 #include <atomic>
 #include <filesystem>
 #include <map>
@@ -9,6 +10,7 @@
 #include <random>
 #include <thread>
 
+#include "cuda/runtime/stream.h"
 #include "steppe/device.h"
 #include "steppe/session.h"
 #include "steppe/tensor_files.h"
@@ -65,6 +67,7 @@ class Trial {
         options_{.device = device, .threads = 2},
         shared_(model_, options_),
         limited_(model_, {.device = device, .threads = 1, .gpu_mem_limit = kTightLimit}) {
+    for (auto& stream : streams_) stream = make_stream();
     const Session alone(model_, options_);
     for (const auto& file : fs::directory_iterator(folder)) {
       if (file.path().extension() != ".npz") continue;
@@ -80,6 +83,7 @@ class Trial {
     const std::string outcome = outcome_of([&, &inputs = inputs] {
       if (use == 0) return Session(model_, options_).run(inputs);
       if (use < 4) return limited_.run(inputs);
+      if (use > 11) return run_on_a_stream(inputs, random);
       return pass_on(use < 8 ? run_on_the_device(inputs) : shared_.run(inputs));
     });
     return (outcome == expected || outcome.find("gpu_mem_limit") != std::string::npos) && stats().plans > 0;
@@ -107,6 +111,32 @@ class Trial {
     return shared_.run(inputs, outputs);
   }
 
+  static cuda::Owned<CUstream> make_stream() {
+    const cuda::Gpu& gpu = cuda::open_gpu(0);
+    const cuda::UsingGpu scope(gpu);
+    return cuda::create_stream(gpu, CU_STREAM_NON_BLOCKING);
+  }
+
+  /// On a stream that other threads use too. It leaves a second run in flight, for another thread to wait for or drop.
+  std::vector<Tensor> run_on_a_stream(const Inputs& inputs, std::minstd_rand& random) {
+    void* stream = streams_.at(random() % streams_.size()).get();
+    const auto [outputs, handle] = shared_.enqueue(inputs, stream);
+    RunHandle other = shared_.enqueue(inputs, {{model_.info().outputs.front().name, Device::cpu()}}, stream).handle;
+    {
+      const std::lock_guard lock(mutex_);
+      std::swap(other, in_flight_);
+    }
+    if (random() % 2 == 0) {
+      outcome_of([&] {
+        other.wait();
+        return std::vector<Tensor>();
+      });
+    }
+    if (random() % 8 == 0) shared_.release_memory();
+    handle.wait();
+    return outputs;
+  }
+
   /// Leaves the results for another thread to free.
   std::vector<Tensor> pass_on(std::vector<Tensor> results) {
     std::vector<Tensor> earlier = results;
@@ -122,6 +152,8 @@ class Trial {
   std::vector<std::pair<Inputs, std::string>> cases_;
   std::mutex mutex_;
   std::vector<Tensor> latest_;
+  std::array<cuda::Owned<CUstream>, 3> streams_;
+  RunHandle in_flight_;
 };
 
 int count_wrong_outcomes(const fs::path& models, Device device, int turns) {

@@ -43,12 +43,16 @@ std::string_view advice_on(CUresult result) {
 /// Returns the name of a function that the library lacks, or null.
 const char* find_functions(const Library& library, Driver& functions) {
   const char* missing = nullptr;
+  const auto find = [&](const char* name, auto& function) {
+    if (!library.find(name, function)) missing = name;
+  };
 #define STEPPE_QUOTE(name) #name
-#define STEPPE_FIND(name) \
-  if (!library.find(STEPPE_QUOTE(name), functions.name)) missing = STEPPE_QUOTE(name);
+#define STEPPE_FIND(name) find(STEPPE_QUOTE(name), functions.name);
   STEPPE_DRIVER_FUNCTIONS(STEPPE_FIND)
 #undef STEPPE_FIND
 #undef STEPPE_QUOTE
+  find("cuStreamGetCaptureInfo_v2", functions.get_capture_info);
+  find("cuStreamUpdateCaptureDependencies", functions.update_capture_dependencies);
   library.find("cuGraphAddDependencies_v2", functions.cuGraphAddDependencies_v2);
   library.find("cuGraphAddNode_v2", functions.cuGraphAddNode_v2);
   library.find("cuGraphConditionalHandleCreate", functions.cuGraphConditionalHandleCreate);

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <cstddef>
 #include <string>
 
 // Every driver function that Steppe calls. cuda.h renames some to the version that it declares, as cuMemAlloc to
@@ -41,6 +42,12 @@
   X(cuStreamDestroy)                    \
   X(cuStreamQuery)                      \
   X(cuStreamSynchronize)                \
+  X(cuStreamGetId)                      \
+  X(cuStreamGetCtx)                     \
+  X(cuStreamIsCapturing)                \
+  X(cuUserObjectCreate)                 \
+  X(cuUserObjectRelease)                \
+  X(cuGraphRetainUserObject)            \
   X(cuEventCreate)                      \
   X(cuEventDestroy)                     \
   X(cuEventRecord)                      \
@@ -75,6 +82,12 @@ struct Driver {
   STEPPE_MEMBER(cuGraphAddNode_v2)               // NOLINT(readability-identifier-naming)
   STEPPE_MEMBER(cuGraphConditionalHandleCreate)  // NOLINT(readability-identifier-naming)
 #undef STEPPE_MEMBER
+  // The forms that every driver from 12.0 has. The headers of CUDA 13 declare only later ones.
+  /// cuStreamGetCaptureInfo_v2.
+  CUresult (*get_capture_info)(CUstream, CUstreamCaptureStatus*, cuuint64_t* id, CUgraph*,
+                               const CUgraphNode** dependencies, std::size_t* count) = nullptr;
+  /// cuStreamUpdateCaptureDependencies.
+  CUresult (*update_capture_dependencies)(CUstream, CUgraphNode*, std::size_t count, unsigned flags) = nullptr;
 };
 
 /// Opens libcuda.so.1 or nvcuda.dll, or the library that $STEPPE_CUDA_DRIVER names, and initialises it. Fails with the

@@ -39,8 +39,8 @@ T& per_gpu(const Gpu& gpu) {
 }
 
 /// While the host program captures a stream, the driver forbids calls such as cuMemFree and cuStreamSynchronize, by
-/// default on every thread, and a forbidden call spoils the capture. Steppe's work is no part of any capture, so this
-/// lifts the ban for the calling thread. It does not make cuCtxSynchronize safe.
+/// default on every thread, and a forbidden call spoils the capture. Steppe's own streams are no part of any capture,
+/// so this lifts the ban for the calling thread. It does not make cuCtxSynchronize safe.
 class RelaxedCaptureMode {
  public:
   RelaxedCaptureMode() { started_driver().cuThreadExchangeStreamCaptureMode(&mode_); }

@@ -5,51 +5,30 @@
 #include <vector>
 
 namespace steppe::cuda {
-namespace {
 
-class BranchRecorder final : public Launcher {
- public:
-  /// The outputs stay where the run put them.
-  BranchRecorder(ExecutionContext& context, Frame& frame, const LaunchOptions& options)
-      : Launcher(context, frame, options,
-                 [&frame](int buffer, std::size_t /*bytes*/) { return frame.addresses[buffer]; }),
-        calls_(*options.record) {}
+bool BranchRecorder::takes_both_branches(const step::If& branch) {
+  launch({branch.kernel});
+  open_.push_back({.condition_call = calls_.size() - 1});
+  calls_.back().branches = {0, 0};
+  serialize_next_launch();
+  return true;
+}
 
-  bool takes_both_branches(const step::If& branch) override {
-    launch({branch.kernel});
-    open_.push_back({.condition_call = calls_.size() - 1});
-    calls_.back().branches = {0, 0};
-    serialize_next_launch();
-    return true;
-  }
-
-  void end_branch() override {
-    OpenIf& innermost = open_.back();
-    std::array<std::size_t, 2>& sizes = calls_[innermost.condition_call].branches.value();
-    sizes.at(innermost.ended_branches) = calls_.size() - innermost.condition_call - 1 - sizes[0];
-    if (++innermost.ended_branches == 2) open_.pop_back();
-    serialize_next_launch();
-  }
-
- private:
-  struct OpenIf {
-    std::size_t condition_call = 0;  ///< The kernel that sets the condition, in `calls_`.
-    int ended_branches = 0;
-  };
-
-  void submit_call(KernelCall& /*call*/) override {}
-
-  std::vector<KernelCall>& calls_;
-  std::vector<OpenIf> open_;
-};
-
-}  // namespace
+void BranchRecorder::end_branch() {
+  OpenIf& innermost = open_.back();
+  std::array<std::size_t, 2>& sizes = calls_[innermost.condition_call].branches.value();
+  sizes.at(innermost.ended_branches) = calls_.size() - innermost.condition_call - 1 - sizes[0];
+  if (++innermost.ended_branches == 2) open_.pop_back();
+  serialize_next_launch();
+}
 
 std::optional<Recording> record_both_branches(ExecutionContext& context, LaunchOptions options) {
   Frame frame = context.frame;
   std::vector<KernelCall> calls;
   options.record = &calls;
-  BranchRecorder recorder(context, frame, options);
+  // The outputs stay where the run put them.
+  BranchRecorder recorder(context, frame, options,
+                          [&frame](int buffer, std::size_t /*bytes*/) { return frame.addresses[buffer]; });
   try {
     // A need for another plan can only be that of the branch which the run did not take.
     const DryWalk walked = dry_walk(context.loaded.plan, frame, recorder);

@@ -5,15 +5,17 @@
 #include <utility>
 #include <vector>
 
+#include "cuda/runtime/caller_stream.h"
 #include "cuda/runtime/execution_context.h"
 
 namespace steppe::cuda {
 
-/// The execution contexts of one plan: as many as it has had runs in flight at once. Safe to use from several threads,
-/// which make the GPU's context current.
+/// The execution contexts of one plan: as many as it has had blocking runs and busy streams at once. Safe to use from
+/// several threads, which make the GPU's context current.
 class ContextPool {
   struct Entry {
-    Entry(const LoadedPlan& loaded, Frame frame, Budget& budget) : context(loaded, std::move(frame), budget) {}
+    Entry(const LoadedPlan& loaded, Frame frame, Budget& budget)
+        : context(loaded, std::move(frame), std::make_shared<Arenas>(*loaded.gpu, budget)) {}
 
     ExecutionContext context;
     SessionStats stats;  ///< As of its last run, so that they can be read during the next.
@@ -25,6 +27,10 @@ class ContextPool {
    public:
     /// Takes the context that was used last, whose memory and graphs are the likeliest to serve, or else a new one.
     explicit Lease(ContextPool& pool) : pool_(pool), entry_(pool.acquire()) {}
+    /// For a run on the caller's stream. It takes the context whose runs are queued there, if there is one.
+    Lease(ContextPool& pool, const CallerStream& stream) : pool_(pool), entry_(pool.acquire_for(stream.id)) {
+      entry_.context.stream.borrow(stream.handle);
+    }
     Lease(const Lease&) = delete;
     Lease& operator=(const Lease&) = delete;
     ~Lease() { pool_.release(entry_); }
@@ -40,6 +46,9 @@ class ContextPool {
 
   /// New contexts start from this frame, which has the addresses of the weights. No run may be in flight.
   void start_from(Frame frame) { initial_ = std::move(frame); }
+  const Frame& initial_frame() const { return initial_; }
+  /// No other thread may be using the pool.
+  void wait_for_queued_runs();
   /// Destroys the contexts that no run is using, and so frees their memory.
   void release_idle();
   /// Adds its contexts' counts to `stats`.
@@ -47,6 +56,10 @@ class ContextPool {
 
  private:
   Entry& acquire();
+  Entry& acquire_for(std::uint64_t stream);
+  /// Takes the first of `queued_` that `suits`, or returns null. The caller holds the lock.
+  template <class Test>
+  Entry* take_queued(const Test& suits);
   void release(Entry& entry);
 
   const LoadedPlan& loaded_;
@@ -55,6 +68,8 @@ class ContextPool {
   mutable std::mutex mutex_;
   std::list<Entry> entries_;
   std::vector<Entry*> idle_;
+  /// Those that nobody leases, but whose runs on a caller's stream may not have ended.
+  std::vector<Entry*> queued_;
   SessionStats past_;  ///< Of the contexts that were destroyed.
 };
 

@@ -8,6 +8,7 @@
 #include "cuda/backend.h"
 #include "cuda/card.h"
 #include "cuda/runtime/background.h"
+#include "cuda/runtime/capturer.h"
 #include "cuda/runtime/gpu_run.h"
 #include "cuda/runtime/weights.h"
 
@@ -17,14 +18,21 @@ namespace {
 class GpuExecutable final : public Executable {
  public:
   GpuExecutable(Plan plan, int device, const SessionOptions& options, std::shared_ptr<Budget> budget)
-      : budget_(std::move(budget)), loaded_(std::move(plan), device, options.cache_dir), contexts_(loaded_, *budget_) {}
+      : budget_(std::move(budget)),
+        shared_plan_(std::make_shared<LoadedPlan>(std::move(plan), device, options.cache_dir)),
+        loaded_(*shared_plan_),
+        contexts_(loaded_, *budget_) {}
 
-  ~GpuExecutable() override { release_idle_memory(); }
+  ~GpuExecutable() override {
+    const UsingGpu scope(*loaded_.gpu);
+    contexts_.wait_for_queued_runs();
+    release_idle_memory();
+  }
 
   /// Runs the setup steps, which fill the weights. After a failure or a `Replan`, destruction waits for their kernels.
   std::optional<Replan> set_up(WeightRegistry& registry) {
     const UsingGpu scope(*loaded_.gpu);
-    weights_.emplace(*loaded_.gpu, loaded_.plan, *budget_);
+    weights_ = std::make_shared<Weights>(*loaded_.gpu, loaded_.plan, *budget_);
     const ContextPool::Lease lease(contexts_);
     ExecutionContext& context = lease.context();
     Launcher launcher(context, context.frame, {}, [&](int buffer, std::size_t bytes) {
@@ -40,6 +48,7 @@ class GpuExecutable final : public Executable {
     context.arena.release();
     weights_->deduplicate(registry, context.stream, context.frame.addresses);
     contexts_.start_from(context.frame);
+    capturer_.emplace(loaded_, contexts_.initial_frame(), budget_, weights_);
     loaded_.forget_constants();
     return std::nullopt;
   }
@@ -53,13 +62,22 @@ class GpuExecutable final : public Executable {
     return run_to_end(gpu_run);
   }
 
+  OrReplan<EnqueuedRun> enqueue(const std::vector<Tensor>& inputs, const std::vector<Destination>& outputs,
+                                const Submission& submission) override {
+    const UsingGpu scope(*loaded_.gpu);
+    auto* const stream = static_cast<CUstream>(submission.stream);
+    if (is_capturing(stream)) return capturer_->capture(inputs, outputs, submission);
+    GpuRun gpu_run(contexts_, inputs, outputs, identify(*loaded_.gpu, stream));
+    if (const std::optional<Replan> replan = gpu_run.prepare()) return *replan;
+    if (const std::optional<Replan> replan = gpu_run.enqueue()) return *replan;
+    return gpu_run.leave_queued(submission);
+  }
+
   void release_idle_memory() override {
     const UsingGpu scope(*loaded_.gpu);
     contexts_.release_idle();
     PendingWork::on(loaded_.gpu->index).drop_ended_runs();
-    auto& pools = per_gpu<TensorPools>(*loaded_.gpu);
-    pools.device.trim();
-    pools.pinned.trim();
+    per_gpu<TensorPools>(*loaded_.gpu).trim();
   }
 
   void count(SessionStats& stats) const override {
@@ -71,9 +89,12 @@ class GpuExecutable final : public Executable {
 
  private:
   std::shared_ptr<Budget> budget_;
-  LoadedPlan loaded_;
-  std::optional<Weights> weights_;
+  /// A run's handle may keep it, to name the node that failed.
+  std::shared_ptr<LoadedPlan> shared_plan_;
+  LoadedPlan& loaded_;
+  std::shared_ptr<Weights> weights_;
   ContextPool contexts_;
+  std::optional<Capturer> capturer_;
 };
 
 }  // namespace

@@ -34,16 +34,17 @@ Memory room_for_indirect_arguments(const LoadedPlan& loaded) {
 
 }  // namespace
 
-ExecutionContext::ExecutionContext(const LoadedPlan& loaded, Frame initial, Budget& budget)
+ExecutionContext::ExecutionContext(const LoadedPlan& loaded, Frame initial, std::shared_ptr<Arenas> arenas)
     : loaded(loaded),
       pools(per_gpu<TensorPools>(*loaded.gpu)),
       pending(PendingWork::on(loaded.gpu->index)),
       concurrency(*loaded.gpu),
       frame(std::move(initial)),
       stream(*loaded.gpu),
-      arena(*loaded.gpu, budget),
-      io_buffers(*loaded.gpu, budget),
-      reports(pinned_memory(*loaded.gpu, (loaded.plan.graph->symbol_count + 1) * sizeof(std::int64_t))),
+      arenas(std::move(arenas)),
+      arena(this->arenas->intermediates),
+      io_buffers(this->arenas->io_buffers),
+      reports(pinned_memory(*loaded.gpu, report_bytes())),
       indirect_arguments(room_for_indirect_arguments(loaded)),
       key_symbols(deciding_symbols(loaded.plan)),
       graphs(*loaded.gpu, loaded.modules, loaded.launches_per_run, callers_buffers(loaded)),
@@ -51,9 +52,10 @@ ExecutionContext::ExecutionContext(const LoadedPlan& loaded, Frame initial, Budg
   frame.values.fetch_counts_with([this] { return fetch_counts(); });
 }
 
-// The kernels of an interrupted run may still be using its memory.
+// The kernels of an enqueued or interrupted run may still be using its memory.
 ExecutionContext::~ExecutionContext() {
   const UsingGpu scope(*loaded.gpu);
+  queue.drain();
   stream.abandon();
 }
 
@@ -65,7 +67,28 @@ std::byte* ExecutionContext::address_in(Arena& memory, std::size_t offset, std::
   return memory.start() + offset;
 }
 
-void ExecutionContext::clear_failure() const { std::atomic_ref(*failure_word()).store(0, std::memory_order_release); }
+void ExecutionContext::clear_failure() {
+  if (!std::exchange(stream_clears_failure, false))
+    std::atomic_ref(*failure_word()).store(0, std::memory_order_release);
+}
+
+// The copy goes by way of the GPU, because the driver makes the host wait for one between two host addresses.
+FailureReport ExecutionContext::queue_report() {
+  if (!loaded.can_fail) return {};
+  const std::size_t bytes = report_bytes();
+  constexpr std::size_t kWordBytes = sizeof(std::uint32_t);
+  if (!relay) {
+    Memory made = device_memory(*loaded.gpu, bytes + kWordBytes, "a run's report");
+    check(driver().cuMemsetD8Async(device_pointer(made.get() + bytes), 0, kWordBytes, stream.handle()), "fill memory");
+    relay = std::move(made);
+  }
+  FailureReport report{loaded.shared_from_this(), frame.values.symbols(), pools.take_report(bytes)};
+  stream.copy(reports.get(), relay.get(), bytes);
+  stream.copy(relay.get(), report.words.get(), bytes);
+  stream.copy(relay.get() + bytes, failure_word(), kWordBytes);
+  stream_clears_failure = true;
+  return report;
+}
 
 void ExecutionContext::synchronize() {
   stream.wait();

@@ -15,17 +15,6 @@ namespace {
 
 using LaunchMode = GraphCache::LaunchMode;
 
-/// The host reads the small inputs whose values decide shapes. Returns nothing if none of those is on the GPU.
-std::vector<Tensor> with_shapes_on_host(const std::vector<InputSymbol>& symbols, const std::vector<Tensor>& inputs) {
-  std::vector<Tensor> fetched;
-  for (const InputSymbol& symbol : symbols) {
-    if (!symbol.is_element || !inputs[symbol.input].device().is_cuda()) continue;
-    if (fetched.empty()) fetched = inputs;
-    if (Tensor& input = fetched[symbol.input]; input.device().is_cuda()) input = copy_to(input, Device::cpu());
-  }
-  return fetched;
-}
-
 }  // namespace
 
 GpuRun::GpuRun(ContextPool& contexts, const std::vector<Tensor>& inputs, const std::vector<Destination>& destinations)
@@ -34,6 +23,17 @@ GpuRun::GpuRun(ContextPool& contexts, const std::vector<Tensor>& inputs, const s
       loaded_(context_.loaded),
       given_inputs_(inputs),
       io_(context_, destinations) {}
+
+GpuRun::GpuRun(ContextPool& contexts, const std::vector<Tensor>& inputs, const std::vector<Destination>& destinations,
+               const CallerStream& stream)
+    : lease_(contexts, stream),
+      context_(lease_.context()),
+      loaded_(context_.loaded),
+      stream_(stream.id),
+      given_inputs_(inputs),
+      io_(context_, destinations, stream.id) {
+  context_.queue.make_room();
+}
 
 GpuRun::~GpuRun() {
   if (is_in_flight_) context_.stream.abandon();
@@ -65,11 +65,31 @@ void GpuRun::leave_running() {
   is_in_flight_ = false;
 }
 
+// The host reads the small inputs whose values decide shapes.
+void GpuRun::fetch_shape_inputs() {
+  for (const InputSymbol& symbol : context_.key_symbols) {
+    if (!symbol.is_element || !given_inputs_[symbol.input].device().is_cuda()) continue;
+    if (fetched_inputs_.empty()) fetched_inputs_ = given_inputs_;
+    if (Tensor& input = fetched_inputs_[symbol.input]; input.device().is_cuda()) input = copy_to_host(input);
+  }
+}
+
+Tensor GpuRun::copy_to_host(const Tensor& input) {
+  if (stream_ == 0) return copy_to(input, Device::cpu());
+  context_.pending.wait();
+  Tensor copy(input.dtype(), input.shape());
+  is_in_flight_ = true;
+  context_.stream.download(input.data(), copy.data(), input.bytes());
+  context_.stream.wait();
+  is_in_flight_ = false;
+  return copy;
+}
+
 std::optional<Replan> GpuRun::prepare() {
-  fetched_inputs_ = with_shapes_on_host(context_.key_symbols, given_inputs_);
+  fetch_shape_inputs();
   context_.pending.wait();
   if (const std::optional<Replan> replan = bind_inputs(loaded_.plan, inputs(), context_.frame)) return replan;
-  active_.emplace(context_.concurrency);
+  active_.emplace(context_.concurrency, stream_);
   options_.shares_gpu = loaded_.settings.shares_gpu.value_or(active_->is_shared());
   context_.stream.set_shared(active_->is_shared());
   RunLog* log = RunLog::current();
@@ -218,8 +238,51 @@ std::vector<Tensor> GpuRun::finish() {
   } else if (!loaded_.settings.trace_file.empty()) {
     options_.trace->keep(context_.graphs.key(), trace_text());
   }
-  ++(graph_ != nullptr || has_replayed_pieces_ ? context_.graph_runs : context_.direct_runs);
+  count_run();
   return io_.take_results();
+}
+
+void GpuRun::count_run() { ++(graph_ != nullptr || has_replayed_pieces_ ? context_.graph_runs : context_.direct_runs); }
+
+EnqueuedRun GpuRun::leave_queued(const Submission& submission) {
+  const bool waits = io_.has_counted_output() || options_.trace != nullptr;
+  if (!waits) count_run();
+  std::vector<Tensor> results = waits ? finish() : io_.take_results();
+  is_in_flight_ = true;
+  // The results in the stream's own pool need no keeping. Host inputs are staged by now, unless they are pinned.
+  for (const Tensor& input : given_inputs_) {
+    if (input.has_owner() && gpu_touches(input)) queued_.used.push_back(input);
+  }
+  io_.list_callers_memory(results, queued_.used);
+  std::vector<Tensor> outputs = submission.deliver(
+      std::move(results), [this](const Tensor& result, const OutputRequest& to) { return queue_transfer(result, to); });
+  queued_.report = context_.queue_report();
+  const auto run = std::make_shared<QueuedRun>(*loaded_.gpu, record_event(*loaded_.gpu, context_.stream.handle()),
+                                               std::move(queued_), stream_, context_.concurrency.last_stream());
+  context_.queue.push(run, stream_);
+  is_in_flight_ = false;
+  return {std::move(outputs), RunHandle(run)};
+}
+
+// The staging buffers cannot serve a download here, since nothing would empty them.
+Tensor GpuRun::queue_transfer(const Tensor& result, const OutputRequest& request) {
+  if ((request.into ? request.into->device() : request.device).is_cuda()) {
+    if (request.into) queued_.used.push_back(*request.into);
+    return io_.transfer_on_gpu(result, request);
+  }
+  const bool is_in_place = request.into && gpu_touches(*request.into);
+  const std::optional<Tensor> pinned =
+      is_in_place ? request.into : context_.pools.pinned_tensor(result.dtype(), result.shape());
+  if (!pinned) {
+    Tensor pageable = request.into ? *request.into : Tensor(result.dtype(), result.shape());
+    context_.stream.download(result.data(), pageable.data(), result.bytes());
+    context_.stream.wait();
+    return pageable;
+  }
+  queued_.used.push_back(*pinned);
+  context_.stream.copy(result.data(), pinned->data(), result.bytes());
+  if (request.into && !is_in_place && result.size() > 0) queued_.host_copies.push_back({*pinned, *request.into});
+  return request.into.value_or(*pinned);
 }
 
 std::string GpuRun::trace_text() {

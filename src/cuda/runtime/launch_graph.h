@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,11 @@ struct Recording {
   std::vector<KernelCall> calls;
   std::vector<void*> addresses;
 };
+
+/// Adds `calls` to `graph` as a chain that starts after `dependencies`, and the node of each call to `nodes`. Returns
+/// the chain's last node.
+CUgraphNode add_calls(const Gpu& gpu, CUgraph graph, std::span<const CUgraphNode> dependencies,
+                      std::span<KernelCall> calls, std::vector<CUgraphNode>& nodes);
 
 /// A recording as a CUDA graph.
 ///
@@ -41,9 +47,6 @@ class LaunchGraph {
 
  private:
   enum class State : std::uint8_t { kWaiting, kReady, kFailed };
-
-  void add_calls(CUgraph graph, std::size_t first, std::size_t end);
-  CUgraphNode add_kernel(CUgraph graph, CUgraphNode previous, KernelCall& call);
 
   const Gpu& gpu_;
   std::shared_ptr<const Modules> modules_;

@@ -59,8 +59,9 @@ void Launcher::submit_call(KernelCall& call) {
 
 void Launcher::upload_arguments() {
   const std::vector<std::byte>& arguments = call_.launch.arguments;
-  const CUdeviceptr address = device_pointer(context_.indirect_arguments.get());
-  context_.stream.upload(arguments.data(), context_.indirect_arguments.get(), arguments.size());
+  void* room = room_for_arguments(arguments.size());
+  const CUdeviceptr address = device_pointer(room);
+  context_.stream.upload(arguments.data(), room, arguments.size());
   std::memcpy(call_.launch.parameter.data(), &address, sizeof address);
 }
 

@@ -38,6 +38,8 @@ class Launcher : public Machine {
  protected:
   /// Hands a prepared launch to the stream.
   virtual void submit_call(KernelCall& call);
+  /// GPU memory for the arguments of the indirect kernel that is about to be submitted.
+  virtual void* room_for_arguments(std::size_t /*bytes*/) { return context_.indirect_arguments.get(); }
   /// What comes before the next kernel is no kernel, so it cannot use programmatic dependent launch.
   void serialize_next_launch() { follows_kernel_ = false; }
 

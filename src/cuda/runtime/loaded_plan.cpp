@@ -87,6 +87,7 @@ void LoadedPlan::analyze_steps() {
     }
     if (const auto* launch = std::get_if<step::Launch>(&step.action)) {
       ++launches_per_run;
+      can_fail = can_fail || !kernels[launch->kernel].failure_extents.empty();
       if (kernels[launch->kernel].routine->is_indirect) settings.uses_graphs = false;
       if (const int count = plan.kernels[launch->kernel].head->defined_count(); count >= 0) counts.push_back(count);
       if (const int weights = kernels[launch->kernel].routine->packed_weights; weights >= 0) {

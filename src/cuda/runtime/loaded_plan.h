@@ -28,7 +28,7 @@ struct RunSettings {
 };
 
 /// A plan with its kernels on a GPU: what all its execution contexts share, and none changes.
-class LoadedPlan {
+class LoadedPlan : public std::enable_shared_from_this<LoadedPlan> {
  public:
   struct LoadedKernel {
     std::unique_ptr<Routine> routine;
@@ -65,6 +65,8 @@ class LoadedPlan {
   std::size_t launches_per_run = 0;
   /// An If depends on what the GPU computes.
   bool has_device_conditions = false;
+  /// Some kernel may report a failure.
+  bool can_fail = false;
   /// The symbols of the counts that kernels find.
   std::vector<int> counts;
   std::int64_t kernels_compiled = 0;

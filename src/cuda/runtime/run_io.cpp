@@ -12,13 +12,13 @@ bool kernels_can_use(const Tensor& tensor) {
   return tensor.device().is_cuda() && tensor.size() > 0 && device_pointer(tensor.data()) % kBufferAlignment == 0;
 }
 
-bool gpu_touches(const Tensor& tensor) {
-  return tensor.device().is_cuda() || Stream::copies_in_place(tensor.data(), tensor.bytes());
-}
-
 bool is_placeholder(const Tensor& result) { return result.data() == nullptr && !result.device().is_cuda(); }
 
 }  // namespace
+
+bool gpu_touches(const Tensor& tensor) {
+  return tensor.device().is_cuda() || Stream::copies_in_place(tensor.data(), tensor.bytes());
+}
 
 void* RunIo::take_io_buffer(std::size_t bytes) {
   const std::size_t offset = io_bytes_;
@@ -26,16 +26,29 @@ void* RunIo::take_io_buffer(std::size_t bytes) {
   return context_.address_in(context_.io_buffers, offset, io_bytes_);
 }
 
+Tensor RunIo::new_gpu_tensor(DType dtype, const std::vector<std::int64_t>& shape) {
+  return stream_ == 0 ? context_.pools.device_tensor(dtype, shape)
+                      : context_.pools.stream_tensor(stream_, dtype, shape);
+}
+
+bool RunIo::kernels_can_write(int index) const {
+  const Tensor& result = results_[index];
+  const auto is_under = [&](const Tensor& input) { return overlap(input, result); };
+  return kernels_can_use(result) &&
+         (destinations_[index].allocate == nullptr || std::ranges::none_of(*inputs_, is_under));
+}
+
 void RunIo::place_inputs(const std::vector<Tensor>& inputs) {
+  inputs_ = &inputs;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (!context_.loaded.input_is_read[i]) continue;
     const Tensor& input = inputs[i];
     void*& address = context_.frame.addresses[plan_.input_buffers[i]];
     address = kernels_can_use(input) ? input.data() : take_io_buffer(input.bytes());
     if (!input.device().is_cuda()) {
-      context_.stream.upload(input.data(), address, input.bytes());
+      upload(input, address);
     } else if (address != input.data()) {
-      context_.stream.copy(input.data(), address, input.bytes());
+      copy_on_gpu(input.data(), address, input.bytes());
     }
   }
 }
@@ -48,7 +61,7 @@ void* RunIo::place_output(int buffer, std::size_t bytes) {
   const bool has_shape = std::ranges::all_of(plan_.output_shapes[index], is_settled);
   if (has_shape) make_result(index);
   has_counted_output_ = has_counted_output_ || !has_shape;
-  void* address = has_shape && kernels_can_use(results_[index]) ? results_[index].data() : take_io_buffer(bytes);
+  void* address = has_shape && kernels_can_write(index) ? results_[index].data() : take_io_buffer(bytes);
   if (context_.loaded.settings.poisons_memory) context_.stream.poison(address, bytes);
   return address;
 }
@@ -60,7 +73,12 @@ void RunIo::make_result(int index) {
   const DType dtype = plan_.buffers[plan_.output_buffers[index]].dtype;
   const std::vector<std::int64_t> shape = context_.frame.values.all(plan_.output_shapes[index]);
   require_fit(destination, dtype, shape);
-  results_[index] = destination.into ? *destination.into : context_.pools.device_tensor(dtype, shape);
+  if (destination.into) {
+    results_[index] = *destination.into;
+  } else {
+    results_[index] =
+        destination.allocate != nullptr ? allocate_for(destination, dtype, shape) : new_gpu_tensor(dtype, shape);
+  }
 }
 
 void RunIo::copy_outputs() {
@@ -72,13 +90,26 @@ void RunIo::copy_outputs() {
     if (has_counted_output_ && is_placeholder(result)) make_result(output.index);
     const void* address = frame.addresses[buffer];
     if (result.device().is_cuda()) {
-      if (address != result.data()) context_.stream.copy(address, result.data(), result.bytes());
+      if (address != result.data()) copy_on_gpu(address, result.data(), result.bytes());
     } else if (destination.wanted || destination.into) {
       if (!destination.into)
         result = context_.pools.host_tensor(output.dtype, frame.values.all(plan_.output_shapes[output.index]));
       context_.stream.download(address, result.data(), result.bytes());
     }
   }
+}
+
+void RunIo::list_callers_memory(const std::vector<Tensor>& results, std::vector<Tensor>& list) const {
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    if (results[i].has_owner() && (destinations_[i].into || destinations_[i].allocate != nullptr))
+      list.push_back(results[i]);
+  }
+}
+
+Tensor RunIo::transfer_on_gpu(const Tensor& result, const OutputRequest& request) {
+  Tensor copy = request.into ? *request.into : new_gpu_tensor(result.dtype(), result.shape());
+  copy_on_gpu(result.data(), copy.data(), result.bytes());
+  return copy;
 }
 
 bool RunIo::can_outlive_call(const std::vector<Tensor>& tensors) const {

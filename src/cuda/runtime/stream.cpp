@@ -69,10 +69,23 @@ Owned<CUstream> create_stream(const Gpu& gpu, unsigned flags) {
   return own(gpu, stream, driver().cuStreamDestroy);
 }
 
-Stream::Stream(const Gpu& gpu) : gpu_(gpu), handle_(create_stream(gpu, CU_STREAM_DEFAULT)) {}
+Owned<CUevent> record_event(const Gpu& gpu, CUstream stream) {
+  Owned<CUevent> event = create_event(gpu);
+  check(driver().cuEventRecord(event.get(), stream), "mark the end of a run");
+  return event;
+}
+
+void wait_for_event(CUevent event) {
+  const Driver& api = driver();
+  check(is_interruptible() ? query_until_ready([&] { return api.cuEventQuery(event); }, /*is_shared=*/true)
+                           : api.cuEventSynchronize(event),
+        "finish its work");
+}
+
+Stream::Stream(const Gpu& gpu) : gpu_(gpu), own_(create_stream(gpu, CU_STREAM_DEFAULT)), handle_(own_.get()) {}
 
 CUresult Stream::launch(KernelCall& call) {
-  const CUresult result = launch_thread_ && launch_thread_->take(call) ? CUDA_SUCCESS : submit(call, handle_.get());
+  const CUresult result = launch_thread_ && launch_thread_->take(call) ? CUDA_SUCCESS : submit(call, handle_);
   if (gpu_.is_under_wddm) flush_batched_launches();
   return result;
 }
@@ -83,11 +96,12 @@ void Stream::flush_batched_launches() {
   constexpr std::size_t kFirstBatch = 8;
   ++launches_since_wait_;
   if (launches_since_wait_ >= kFirstBatch && std::has_single_bit(launches_since_wait_))
-    driver().cuStreamQuery(handle_.get());  // The wait at the run's end reports any error.
+    driver().cuStreamQuery(handle_);  // The wait at the run's end reports any error.
 }
 
 void Stream::use_launch_thread(LaunchThread::ErrorHandler on_error) {
-  launch_thread_ = LaunchThread::try_to_acquire(gpu_, handle_.get(), std::move(on_error));
+  if (handle_ == CU_STREAM_PER_THREAD) return;  // On that thread, it would mean another stream.
+  launch_thread_ = LaunchThread::try_to_acquire(gpu_, handle_, std::move(on_error));
 }
 
 void Stream::end_launches() {
@@ -153,16 +167,14 @@ void Stream::wait() {
 
 void Stream::abandon() noexcept {
   launch_thread_.reset();
-  started_driver().cuStreamSynchronize(handle_.get());
+  started_driver().cuStreamSynchronize(handle_);
   forget_copies();
 }
 
 Owned<CUevent> Stream::abandon_running() {
   launch_thread_.reset();
   forget_copies();
-  Owned<CUevent> end = create_event(gpu_);
-  check(driver().cuEventRecord(end.get(), handle_.get()), "mark the end of a run");
-  return end;
+  return record_event(gpu_, handle_);
 }
 
 void Stream::forget_copies() {

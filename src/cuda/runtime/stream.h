@@ -13,6 +13,7 @@ namespace steppe::cuda {
 /// fills or empties one while the GPU moves another. One thread uses it at a time, with the GPU's context current.
 ///
 /// It is a blocking stream: its work follows what the caller has queued on the default stream, where PyTorch works.
+/// For an enqueued run, the caller's stream stands in for it.
 class Stream {
  public:
   /// Below this, copying through a staging buffer costs less than finding or getting pinned memory.
@@ -23,8 +24,11 @@ class Stream {
   /// What is queued on it follows every launch so far.
   CUstream handle() const {
     if (launch_thread_) launch_thread_->flush();
-    return handle_.get();
+    return handle_;
   }
+  /// Until `give_back`, work goes to the caller's stream. Earlier work must be on that stream, or have ended.
+  void borrow(CUstream stream) { handle_ = stream; }
+  void give_back() { handle_ = own_.get(); }
 
   CUresult launch(KernelCall& call);
   /// Until `end_launches` or `abandon`, if that thread is free. Launch errors then go to `on_error`, later.
@@ -76,7 +80,8 @@ class Stream {
   void flush_batched_launches();
 
   const Gpu& gpu_;
-  Owned<CUstream> handle_;
+  Owned<CUstream> own_;
+  CUstream handle_;
   bool is_shared_ = false;
   LaunchThread::Lease launch_thread_;
   std::array<StagingBuffer, 3> staging_;
@@ -86,5 +91,9 @@ class Stream {
 
 /// With the flags of cuStreamCreate.
 Owned<CUstream> create_stream(const Gpu& gpu, unsigned flags);
+/// An event after the work that is queued on `stream`.
+Owned<CUevent> record_event(const Gpu& gpu, CUstream stream);
+/// Waits as a `Stream` does, so that an interrupt can end the wait.
+void wait_for_event(CUevent event);
 
 }  // namespace steppe::cuda

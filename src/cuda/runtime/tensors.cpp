@@ -1,7 +1,9 @@
 // Tensors on a GPU, outside any run.
 #include <mutex>
 
+#include "base/fail.h"
 #include "cuda/backend.h"
+#include "cuda/runtime/caller_stream.h"
 #include "cuda/runtime/pending_work.h"
 #include "cuda/runtime/stream.h"
 #include "cuda/runtime/tensor_pools.h"
@@ -57,6 +59,15 @@ void steppe::synchronize(Device device) {
   if (!device.is_cuda()) return;
   const cuda::UsingGpu scope(cuda::open_gpu(device.index));
   cuda::check(cuda::driver().cuCtxSynchronize(), "finish its work");
+}
+
+void steppe::synchronize_stream(Device device, void* stream) {
+  if (!device.is_cuda()) return;
+  const cuda::UsingGpu scope(cuda::open_gpu(device.index));
+  auto* const handle = static_cast<CUstream>(stream);
+  if (cuda::is_capturing(handle))
+    fail(ErrorKind::kInvalidArgument, "the stream is being captured, so nothing can wait for it");
+  cuda::check(cuda::driver().cuStreamSynchronize(handle), "finish its work");
 }
 
 void steppe::synchronize_before_next_use(Device device) {
