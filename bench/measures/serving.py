@@ -34,17 +34,17 @@ MOST_PLUGIN_MICROSECONDS = 40
 STREAM_COUNTS = [1, 2, 4, 8]
 PICTURES = 16
 NON_BLOCKING = 1
+NVIDIA = 0x10DE
 
 
-def bind(session: Any, feed: zoo.Feed, outputs: zoo.Arrays) -> tuple[Any, list[steppe.OrtValue]]:
-    """A binding of either engine to copies on the GPU, and those copies, the outputs last."""
-    binding, values = session.io_binding(), []
-    names = [output.name for output in session.get_outputs()]
-    for attach, arrays in ((binding.bind_input, feed), (binding.bind_output, dict(zip(names, outputs, strict=True)))):
-        for name, array in arrays.items():
-            values.append(steppe.OrtValue.ortvalue_from_numpy(array, "cuda"))
-            attach(name, "cuda", 0, array.dtype.type, array.shape, values[-1].data_ptr())
-    return binding, values
+def bind(session: Any, feed: zoo.Feed, outputs: zoo.Arrays, engine: Any = steppe) -> tuple[Any, Any]:
+    """A binding to copies on the GPU, and the copy of the last output."""
+    binding, names = session.io_binding(), [output.name for output in session.get_outputs()]
+    for name, array in feed.items():
+        binding.bind_ortvalue_input(name, engine.OrtValue.ortvalue_from_numpy(array, "cuda", 0, NVIDIA))
+    for name, array in zip(names, outputs, strict=True):
+        binding.bind_ortvalue_output(name, value := engine.OrtValue.ortvalue_from_numpy(array, "cuda", 0, NVIDIA))
+    return binding, value
 
 
 def check_pipeline(args: argparse.Namespace, precision: str, recorder: record.Recorder) -> bool:
@@ -123,7 +123,7 @@ def check_streams(args: argparse.Namespace, precision: str, recorder: record.Rec
         return runs / (time.perf_counter() - start)
 
     alone, rates = rate(blocking), {count: rate(partial(in_flight, count)) for count in STREAM_COUNTS}
-    wrong = sum(not np.array_equal(values[-1].numpy(), expected[-1]) for _, values in bound)
+    wrong = sum(not np.array_equal(last.numpy(), expected[-1]) for _, last in bound)
     figures = {"Runs/s blocking": alone} | {f"Runs/s on {count}": value for count, value in rates.items()}
     gain = max(rates.values()) / alone
     recorder.add_measure(f"resnet50 {precision}, streams", figures | {"Gain": gain, "Wrong answers": wrong})
@@ -140,7 +140,8 @@ def check_plugin(args: argparse.Namespace, precision: str, recorder: record.Reco
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         sessions = open_session(folder, "cuda", precision), onnxruntime.InferenceSession(folder / "model.onnx", options)
         feed = zoo.inputs(case)
-        bound = [bind(session, feed, session.run(None, feed)) for session in sessions]
+        engines = zip(sessions, (steppe, onnxruntime), strict=True)
+        bound = [bind(session, feed, session.run(None, feed), engine) for session, engine in engines]
         calls = [partial(one.run_with_iobinding, binding) for one, (binding, _) in zip(sessions, bound, strict=True)]
         rounds = [[steady(call, args.runs / 250) * 1e3 for call in calls] for _ in range(5)]
         own, through = map(statistics.median, zip(*rounds, strict=True))

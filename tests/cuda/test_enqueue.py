@@ -52,6 +52,8 @@ def test_a_pipeline_with_no_wait_has_the_blocking_bits_and_flat_memory(device):
     host, session = Driver(), open_session(CHAIN, device)
     expected = [session.run(None, {"x": x})[0] for x in XS]
     wait_for_graphs(device)
+    # After a run on another stream that nobody waited for, the next ones would use the graphs for a shared GPU.
+    open_session(NEGATE, device).enqueue(None, {"x": X}, host)[1].wait()
     sources, sinks, x = [on_gpu(x) for x in XS], [on_gpu(0 * x) for x in XS], on_gpu(XS[0])
     addresses, before = set(), session.stats()
     for source, sink in zip(sources, sinks, strict=True):
@@ -219,7 +221,7 @@ def test_the_interpreter_exits_with_runs_in_flight(device, tmp_path):
         session = steppe.InferenceSession("model.onnx", providers=["CUDAExecutionProvider"])
         feed, started = {{"x": numpy.ones(3, "float32"), "i": on_gpu(numpy.array([5]))}}, threading.Event()
         def keep_going(host):
-            while session.enqueue(None, feed | {{"x": steppe.OrtValue.from_dlpack(on_gpu(feed["x"]))}}, host):
+            while session.enqueue(None, feed | {{"x": steppe.OrtValue.from_dlpack(on_gpu(feed["x"]).__dlpack__())}}, host):
                 started.set()
         threading.Thread(target=keep_going, args=[Driver()], daemon=True).start()
         started.wait()

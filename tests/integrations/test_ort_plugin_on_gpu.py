@@ -31,10 +31,15 @@ def open_in_ort(model, **more):
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
+def nvidia_gpu():
+    """In older CPU-only packages, the plain name "cuda" has no vendor."""
+    return onnxruntime.OrtDevice.make("cuda", 0, 0x10DE)._get_c_device()
+
+
 def bind(session, x, y):
     binding = session.io_binding()
-    binding.bind_input("x", "cuda", 0, np.float32, x.shape(), x.data_ptr())
-    binding.bind_output("y", "cuda", 0, np.float32, y.shape(), y.data_ptr())
+    binding._iobinding.bind_input("x", nvidia_gpu(), np.float32, x.shape(), x.data_ptr())
+    binding._iobinding.bind_output("y", nvidia_gpu(), np.float32, y.shape(), y.data_ptr())
     return binding
 
 
@@ -58,7 +63,7 @@ def test_bound_tensors_are_not_copied(device):
     assert session.get_providers()[0] == ort_plugin.CUDA_PROVIDER
     assert copied_bytes(lambda: session.run_with_iobinding(binding)) == 0
     assert_close([y.numpy()], onnxruntime_outputs(DENSE, {"x": X}))
-    binding.bind_output("y", "cuda")
+    binding._iobinding.bind_output("y", nvidia_gpu())
     assert copied_bytes(lambda: session.run_with_iobinding(binding)) == 0
     assert binding.get_outputs()[0].device_name() == "cuda"
     assert_close(binding.copy_outputs_to_cpu(), [y.numpy()])

@@ -95,17 +95,19 @@ def test_bound_tensors_are_captured_and_a_refusal_spoils_nothing():
     assert torch.equal(y, expected)
 
 
-def test_the_serving_examples_run(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("word", "count"), [("import torch", 3), ("gpu_tensors", 1)])
+def test_the_serving_examples_run(word, count, tmp_path, monkeypatch):
     text = """g (float[N,3,224,224] image) => (float[N,1000] probabilities) {
         means = GlobalAveragePool(image)  rows = Flatten(means)  scores = MatMul(rows, w)
         probabilities = Softmax(scores) }"""
     onnx.save(model_from_text(text, initializers={"w": random_array((3, 1000))}), tmp_path / "model.onnx")
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"^```python\n(.*?)^```$", (ROOT / "docs/serving.md").read_text(), re.MULTILINE | re.DOTALL)
-    examples = [example for example in examples if "import torch" in example]
-    assert len(examples) >= 4
+    examples = [example for example in examples if word in example]
+    assert len(examples) == count
     for example in examples:
         names = {}
         exec(example, names)
         torch.cuda.synchronize()
-        assert float(torch.from_dlpack(names["probabilities"]).sum()) == pytest.approx(1, abs=1e-4)
+        result = names["probabilities"]
+        assert (result.cpu() if torch.is_tensor(result) else result).numpy().sum() == pytest.approx(1, abs=1e-4)
