@@ -221,7 +221,9 @@ def test_the_interpreter_exits_with_runs_in_flight(device, tmp_path):
         session = steppe.InferenceSession("model.onnx", providers=["CUDAExecutionProvider"])
         feed, started = {{"x": numpy.ones(3, "float32"), "i": on_gpu(numpy.array([5]))}}, threading.Event()
         def keep_going(host):
-            while session.enqueue(None, feed | {{"x": steppe.OrtValue.from_dlpack(on_gpu(feed["x"]).__dlpack__())}}, host):
+            while True:
+                lent = steppe.OrtValue.from_dlpack(on_gpu(feed["x"]).__dlpack__())
+                session.enqueue(None, feed | {{"x": lent}}, host)
                 started.set()
         threading.Thread(target=keep_going, args=[Driver()], daemon=True).start()
         started.wait()

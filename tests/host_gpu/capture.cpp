@@ -114,7 +114,8 @@ extern "C" [[gnu::visibility("default")]] CUresult cuStreamGetCaptureInfo_v2(CUs
                                                                              const CUgraphNode** dependencies,
                                                                              std::size_t* count) {
   return call([&] {
-    if ((*status = status_of(stream)) != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
+    *status = status_of(stream);
+    if (*status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
     const Capture& capture = active_capture(stream);
     *id = capture.id;
     *graph = capture.graph;
