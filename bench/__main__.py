@@ -22,6 +22,10 @@ GROUPS = {
         "compile": ("measures.compile_time", "The processor time that filling a kernel cache takes, with no GPU"),
         "branches": ("measures.branches", "An If beside its branches alone"),
         "threads": ("measures.threads", "Throughput, bits and memory with eight threads on one session"),
+        "serving": (
+            "measures.serving",
+            "Runs on the caller's streams and in its graphs, and the plugin with bound tensors",
+        ),
         "soak": ("measures.soak", "Memory and bits over 2,000 random shapes"),
         "tiles": ("measures.tiles", "The rate of every mma.sync tile, on large products, convolutions and attention"),
         "calibration": ("measures.calibration", "The time lost to the choice of tiles, before and after calibrating"),

@@ -54,21 +54,14 @@ auto PlanCache::with_all_memory(const Work& work) {
   }
 }
 
-std::vector<Tensor> PlanCache::run(onnx::Assumptions assumptions, std::vector<Tensor> inputs,
-                                   const std::vector<Destination>& outputs) {
-  if (random_keys_) inputs.push_back(random_keys_->next());
-  return precision_.until_in_range([&](const Widening& widening) {
-    return serve({.assumptions = assumptions, .widening = widening}, inputs, outputs);
-  });
-}
-
-std::vector<Tensor> PlanCache::serve(PlanRequest first, const std::vector<Tensor>& inputs,
-                                     const std::vector<Destination>& outputs) {
-  using Outcome = OrReplan<std::vector<Tensor>>;
+/// Calls `start` with the executables that might serve `inputs`, until one does.
+template <class Start>
+auto PlanCache::serve_from(PlanRequest first, const std::vector<Tensor>& inputs, const Start& start) {
+  using Outcome = std::invoke_result_t<Start, Executable&>;
   return replan_until_served(std::move(first), [&](PlanRequest& request) -> Outcome {
     const std::shared_ptr<const Entry> entry = find_or_make(request);
     if (!entry->ties.hold_for(inputs)) return Replan{Replan::Reason::kUnequalExtents};
-    Outcome outcome = with_all_memory([&] { return entry->executable->run(inputs, outputs); });
+    Outcome outcome = with_all_memory([&] { return start(*entry->executable); });
     if (const auto* replan = std::get_if<Replan>(&outcome);
         replan != nullptr && replan->reason == Replan::Reason::kGuardMiss)
       request.assumptions.guards = entry->request.assumptions.guards;
@@ -76,9 +69,33 @@ std::vector<Tensor> PlanCache::serve(PlanRequest first, const std::vector<Tensor
   });
 }
 
+template <class Start>
+auto PlanCache::serve(const onnx::Assumptions& assumptions, std::vector<Tensor>& inputs, const Start& start) {
+  if (random_keys_) inputs.push_back(random_keys_->next());
+  return precision_.until_in_range([&](const Widening& widening) {
+    return serve_from({.assumptions = assumptions, .widening = widening}, inputs, start);
+  });
+}
+
+std::vector<Tensor> PlanCache::run(const onnx::Assumptions& assumptions, std::vector<Tensor> inputs,
+                                   const std::vector<Destination>& outputs) {
+  return serve(assumptions, inputs, [&](Executable& executable) { return executable.run(inputs, outputs); });
+}
+
+EnqueuedRun PlanCache::enqueue(const onnx::Assumptions& assumptions, std::vector<Tensor> inputs,
+                               const std::vector<Destination>& outputs, Submission submission) {
+  submission.has_random_key = random_keys_.has_value();
+  return serve(assumptions, inputs,
+               [&](Executable& executable) { return executable.enqueue(inputs, outputs, submission); });
+}
+
 void PlanCache::release_idle_memory() {
-  const std::lock_guard lock(mutex_);
-  for (const auto& entry : entries_) entry->executable->release_idle_memory();
+  const std::lock_guard releasing(releasing_);
+  // Not under `mutex_`, since the owner of a run's tensor may need Python's GIL.
+  std::unique_lock lock(mutex_);
+  const Entries entries = entries_;
+  lock.unlock();
+  for (const auto& entry : entries) entry->executable->release_idle_memory();
 }
 
 SessionStats PlanCache::stats() const {
