@@ -12,6 +12,7 @@ GROUPS = {
         **{name: ("race.command", suite.about) for name, suite in SUITES.items()},
         "attention": ("measures.attention", "Attention alone, beside cuDNN and FlashAttention-2"),
         "products": ("measures.products", "Products alone, beside cuBLAS"),
+        "decoding": ("decoding.command", "Decoders in float16 and in 4 bits, a token at a time"),
         "optimised": ("measures.optimised", "A BERT that ONNX Runtime's optimiser wrote, beside the plain file"),
         "hunt": ("hunt.command", "Random programs at production sizes: wrong answers and performance cliffs"),
     },

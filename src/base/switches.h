@@ -55,6 +55,14 @@ constexpr Switch kNoChaining{"STEPPE_NO_CHAINING"};
 constexpr Switch kSharedGpu{"STEPPE_SHARED_GPU"};
 /// Gives Hopper the matrix kernels of other chips.
 constexpr Switch kNoHopperKernels{"STEPPE_NO_HOPPER_KERNELS"};
+/// Dequantises 4-bit and 8-bit weights at load, so that they take the kernels and the memory of floats.
+constexpr Switch kWidenWeights{"STEPPE_WIDEN_WEIGHTS"};
+/// Leaves few rows of floats, and few queries, to the kernels that serve many.
+constexpr Switch kNoDecodingKernels{"STEPPE_NO_DECODING_KERNELS"};
+/// For tuning products of few rows: the blocks to aim at on each multiprocessor, and the kibibytes of shared memory up
+/// to which a block holds all its operands at once.
+constexpr Switch kSkinnyBlocks{"STEPPE_SKINNY_BLOCKS"};
+constexpr Switch kSkinnyKibibytes{"STEPPE_SKINNY_KIB"};
 /// Reads each If's condition back, as with a driver before CUDA 12.8.
 constexpr Switch kNoConditionalNodes{"STEPPE_NO_CONDITIONAL_NODES"};
 /// Keeps each kernel's parameter within 4,096 bytes, as with a driver for CUDA 12.0.

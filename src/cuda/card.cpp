@@ -4,6 +4,7 @@
 
 #include "base/switches.h"
 #include "cuda/kernels/families.h"
+#include "cuda/kernels/matmul/skinny/packing.h"
 
 namespace steppe::cuda {
 
@@ -37,6 +38,10 @@ Value Card::lower_matmul(const MatrixWork& work, const prim::MatMul& product, bo
       return lowered;
   }
   return {};
+}
+
+Value Card::lower_quantized_matmul(const MatrixWork& work, const QuantizedWeight& weight) const {
+  return skinny::quantized_matmul(work, weight, operand(work.x.dtype(), work.precision));
 }
 
 OperandLayout Card::layout_of(const Node& head, int input) const { return family_of(head, *this).layout_of(input); }

@@ -26,6 +26,7 @@ class Card final : public Accelerator {
   bool fuses_attention(DType dtype, Precision precision, const Dim& head_size, const Dim& value_size) const override;
   Value lower_conv(const MatrixWork& work, const prim::Conv& conv) const override;
   Value lower_matmul(const MatrixWork& work, const prim::MatMul& product, bool may_store_x) const override;
+  Value lower_quantized_matmul(const MatrixWork& work, const QuantizedWeight& weight) const override;
   OperandLayout layout_of(const Node& head, int input) const override;
   int launches_of(const Node& head) const override;
   Expr scratch_bytes(const Node& head) const override;

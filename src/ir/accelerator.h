@@ -27,6 +27,22 @@ struct MatrixWork {
   Precision precision = Precision::kFp32;
 };
 
+/// A weight [k, n] that is (codes - zero points) * scales. Each part has the weight's shape, and is computed only where
+/// it is read.
+struct QuantizedWeight {
+  /// uint8, below 2 ^ `bits`.
+  Value codes;
+  /// These two have one float type.
+  Value scales;
+  Value zero_points;
+  int bits = 8;
+  /// Scales and zero points change along k only at multiples of this. With 0, they never do.
+  std::int64_t block = 0;
+  /// If all zero points are this one.
+  std::optional<int> zero_point;
+  bool has_integer_zero_points = true;
+};
+
 /// All that the passes and the planner may ask of a GPU. The answers come from its tables and its kernel families.
 class Accelerator {
  public:
@@ -46,6 +62,8 @@ class Accelerator {
   virtual Value lower_conv(const MatrixWork& work, const prim::Conv& conv) const = 0;
   /// The product, with a constant weight laid out for its kernel. Unless `may_store_x`, the first operand stays a view.
   virtual Value lower_matmul(const MatrixWork& work, const prim::MatMul& product, bool may_store_x) const = 0;
+  /// The product with a weight that stays quantised, or nothing if no family takes it.
+  virtual Value lower_quantized_matmul(const MatrixWork& work, const QuantizedWeight& weight) const = 0;
 
   // For an anchor or a special node:
   virtual OperandLayout layout_of(const Node& head, int input) const = 0;

@@ -46,6 +46,12 @@ class Fingerprint {
   void operator()(const prim::Conv& conv) { take(conv.window, conv.groups); }
   void operator()(const prim::PackedConv& conv) { take(conv.window, conv.groups); }
   void operator()(const OneOf<prim::MatMul, prim::PackedMatMul> auto& product) { take(product.is_convolution); }
+  void operator()(const prim::QuantizedMatMul& product) {
+    take(product.bits, product.block, product.zero_point.value_or(0), product.has_integer_zero_points);
+  }
+  void operator()(const prim::CacheUpdate& update) {
+    take(update.axis, update.is_circular, update.cleared_end.value_or(-1));
+  }
   void operator()(const prim::Attention& attention) {
     take(std::bit_cast<int>(attention.scale), attention.zeroes_nans, attention.masks_by_query, attention.computes_mask);
   }

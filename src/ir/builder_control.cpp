@@ -22,7 +22,9 @@ bool is_harmless(const Node& node) {
   return node.dispatch<bool>(
       [](const prim::Gather& gather) { return std::ranges::count(gather.checked, true) == 0; },
       [](const OneOf<prim::Map, prim::View, prim::Reshape, prim::Pad, prim::Concat, prim::Reduce, prim::Stored,
-                     prim::Scores, prim::Sort, prim::Compact, prim::Suppress, prim::Scan> auto&) { return true; },
+                     prim::CacheUpdate, prim::Scores, prim::Sort, prim::Compact, prim::Suppress, prim::Scan> auto&) {
+        return true;
+      },
       [](const OneOf<prim::Scatter, prim::RoiAlign, prim::Recurrence, prim::Moments, prim::Fourier> auto&) {
         return false;
       },

@@ -34,9 +34,8 @@ class Folder {
         [&](const prim::Gather& gather) { return gathered(gather, index); },
         [&](const prim::Reduce& reduce) { return reduced(reduce, index); },
         [&](const prim::Scan& scan) { return scanned(scan, index); },
-        [](const OneOf<prim::Input, prim::Constant, prim::Known, prim::Scatter, prim::Scores> auto&) {
-          return std::nullopt;
-        },
+        [](const OneOf<prim::Input, prim::Constant, prim::Known, prim::Scatter, prim::CacheUpdate,
+                       prim::Scores> auto&) { return std::nullopt; },
         [](const NeverFused auto&) { return std::nullopt; });
   }
 

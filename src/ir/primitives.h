@@ -192,6 +192,19 @@ struct Stored {
   static constexpr Traits kTraits{"stored", Category::kFusible};
 };
 
+/// (past, fresh, int64 first): a cache with `fresh` written along `axis`, from `first` on. What would fall outside is
+/// dropped, and where `past` is shorter than the result, zeros follow it. `first` broadcasts as a Map's operand does,
+/// and varies only along earlier axes. A GPU can do this in the memory of `past`.
+struct CacheUpdate {
+  static constexpr Traits kTraits{"cache_update", Category::kFusible};
+  enum Operand : std::uint8_t { kPast, kFresh, kFirst };
+  int axis = 0;
+  /// What passes the end goes on from the start. `first` is then inside the cache.
+  bool is_circular = false;
+  /// If set, zeros follow the fresh elements. An update in place writes those only up to here.
+  std::optional<Expr> cleared_end;
+};
+
 /// How a kernel slides over the spatial axes; each vector has an entry for each of them.
 struct Window {
   std::vector<std::int64_t> taps;
@@ -230,6 +243,19 @@ struct PackedMatMul {
   static constexpr Traits kTraits{"packed_matmul", Category::kAnchor};
   enum Operand : std::uint8_t { kA, kWeight };
   bool is_convolution = false;
+};
+
+/// (a [m, k], codes, scales): a MatMul whose weight stays in 4 or 8 bits, laid out by a kernel family. An element of
+/// the weight is its code less a zero point, times a scale.
+struct QuantizedMatMul {
+  static constexpr Traits kTraits{"quantized_matmul", Category::kAnchor};
+  enum Operand : std::uint8_t { kA, kCodes, kScales };
+  int bits = 4;
+  /// The neighbours along k that share a scale and a zero point.
+  std::int64_t block = 32;
+  /// Of the whole weight. Without it, each scale has its own beside it.
+  std::optional<int> zero_point;
+  bool has_integer_zero_points = true;
 };
 
 /// (q [batch..., m, d], k [batch..., n, d], v [batch..., n, e], scores [batch..., m, n]) -> softmax(scores) v.
@@ -342,7 +368,7 @@ using Primitive =
                  prim::PackedMatMul, prim::Attention, prim::Scores, prim::Readback, prim::Check, prim::Guard,
                  prim::Scatter, prim::Sort, prim::Compact, prim::Suppress, prim::RoiAlign, prim::If, prim::Else,
                  prim::EndIf, prim::Yield, prim::Merge, prim::Loop, prim::Repeat, prim::Carried, prim::Recurrence,
-                 prim::Moments, prim::Scan, prim::Fourier>;
+                 prim::Moments, prim::Scan, prim::Fourier, prim::QuantizedMatMul, prim::CacheUpdate>;
 
 /// For the handlers of `Node::dispatch`.
 template <class P, class... Primitives>

@@ -54,7 +54,7 @@ class Counter {
         [&](const prim::Fourier&) {
           return 2.5 * size(inputs[0]) * std::log2(std::max(extent(inputs[0].dim(-2)), 1.0));
         },
-        [&](const OneOf<prim::MatMul, prim::PackedMatMul, prim::Scores> auto&) {
+        [&](const OneOf<prim::MatMul, prim::PackedMatMul, prim::QuantizedMatMul, prim::Scores> auto&) {
           return product_over(extent(inputs[0].dim(-1)));
         },
         [&](const OneOf<prim::Conv, prim::PackedConv> auto& conv) {
@@ -66,7 +66,9 @@ class Counter {
           return 2 * size(inputs[prim::Recurrence::kProjected]) * extent(inputs[prim::Recurrence::kWeight].dim(1));
         },
         [](const OneOf<prim::View, prim::Reshape, prim::Pad, prim::Concat, prim::Gather, prim::Scatter, prim::Stored,
-                       prim::Sort, prim::Compact, prim::Suppress, prim::RoiAlign> auto&) { return 0.0; },
+                       prim::CacheUpdate, prim::Sort, prim::Compact, prim::Suppress, prim::RoiAlign> auto&) {
+          return 0.0;
+        },
         [](const In<Category::kLeaf, Category::kMarker, Category::kTransfer, Category::kHostStep> auto&) {
           return 0.0;
         });

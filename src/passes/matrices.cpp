@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "base/switches.h"
 #include "ir/stored_order.h"
+#include "passes/quantized_weights.h"
 #include "passes/rewriter.h"
 #include "passes/widened_products.h"
 
@@ -77,6 +79,7 @@ class Lowering {
 
   Value operator()(Value value) {
     if (!value->is<prim::Conv, prim::MatMul>()) return follow_planes(value);
+    if (const Value packed = multiply_quantized(value)) return packed;
     if (const Value narrowed = multiply_in_halves(value)) return narrowed;
     const DType dtype = has_kernel(value.dtype()) ? value.dtype() : arithmetic_type(value.dtype());
     const Value x = b_.cast(r_[value->inputs[0]], dtype);
@@ -95,6 +98,15 @@ class Lowering {
 
  private:
   bool has_kernel(DType dtype) const { return on_gpu_ ? gpu_->multiplies(dtype) : dtype == DType::kFloat32; }
+
+  Value multiply_quantized(Value value) {
+    if (!on_gpu_ || !value->is<prim::MatMul>() || switches::kWidenWeights.is_on()) return {};
+    const Value x = r_[value->inputs[0]];
+    const Value weight = r_[value->inputs[1]];
+    if (!has_kernel(x.dtype()) || is_dequantized(x)) return {};
+    const std::optional<QuantizedWeight> parts = as_quantized_weight(weight);
+    return parts ? gpu_->lower_quantized_matmul({x, weight, value.shape(), r_.precision()}, *parts) : Value();
+  }
 
   /// The sums and the result stay float32.
   Value multiply_in_halves(Value value) {

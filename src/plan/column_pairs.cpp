@@ -10,8 +10,8 @@ namespace steppe {
 
 ColumnPairs::ColumnPairs(Value head)
     : space_(head),
-      is_zipped_(head->is<prim::MatMul, prim::PackedMatMul, prim::PackedConv>() && head.dim(-1).is_constant() &&
-                 head.dim(-1).offset() % 2 == 0) {}
+      is_zipped_(head->is<prim::MatMul, prim::PackedMatMul, prim::QuantizedMatMul, prim::PackedConv>() &&
+                 head.dim(-1).is_constant() && head.dim(-1).offset() % 2 == 0) {}
 
 void ColumnPairs::pass(Value view) {
   const Value x = view->inputs[0];

@@ -16,6 +16,8 @@ struct Destination {
   Device device;
   std::optional<Tensor> into;
   std::string name;
+  /// In place of `into`: the memory of this input is the destination. The run may use it if that is safe.
+  std::optional<int> over_input;
 };
 
 /// Fails unless `destination.into`, if there is one, has this type and shape.

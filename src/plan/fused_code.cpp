@@ -139,6 +139,7 @@ Registers FusedCode::compute(Value value, const Sites& sites) {
       [&](const prim::Known&) { return compute_known(value, sites); },
       [&](const prim::Pad&) { return compute_pad(value, sites); },
       [&](const prim::Concat&) { return compute_concat(value, sites); },
+      [&](const prim::CacheUpdate&) { return compute_cache_update(value, sites); },
       [&](const prim::Gather&) { return compute_gather(value, sites); },
       [&](const prim::Reduce&) { return compute_reduce(value, sites); },
       [&](const prim::Stored&) { return at(value->inputs[0], sites); },
@@ -237,6 +238,42 @@ Registers FusedCode::compute_concat(Value value, const Sites& sites) {
     for (std::size_t i = 0; i < sites.size(); ++i)
       registers[i] = writer_.apply(MapOp::kSelect, {reached[i], own[i], registers[i]});
     start = start + x.dim(axis);
+  }
+  return registers;
+}
+
+Registers FusedCode::compute_cache_update(Value value, const Sites& sites) {
+  using enum prim::CacheUpdate::Operand;
+  const prim::CacheUpdate& update = *value->as<prim::CacheUpdate>();
+  const Dim& length = value->inputs[kFresh].dim(update.axis);
+  const Dim& room = value->inputs[kPast].dim(update.axis);
+  const auto number = [&](const Expr& expr) { return writer_.host_value(DType::kInt64, expr); };
+  const Registers firsts = operand_at(value->inputs[kFirst], sites);
+  Sites past = sites;
+  Sites fresh = sites;
+  Registers is_fresh;
+  Registers is_kept;
+  for (std::size_t i = 0; i < sites.size(); ++i) {
+    const Expr& place = sites[i].index[update.axis];
+    Register offset = writer_.apply(MapOp::kSub, {writer_.cast(writer_.index(place), DType::kInt64), firsts[i]});
+    const Register is_before = writer_.apply(MapOp::kLess, {offset, number(0)});
+    if (update.is_circular)
+      offset = writer_.apply(MapOp::kSelect, {is_before, writer_.apply(MapOp::kAdd, {offset, number(room)}), offset});
+    is_fresh.push_back(writer_.apply(
+        MapOp::kLess, {writer_.cast(offset, DType::kUint64), writer_.cast(number(length), DType::kUint64)}));
+    is_kept.push_back(update.cleared_end ? is_before : writer_.apply(MapOp::kNot, {is_fresh[i]}));
+    if (room != value.dim(update.axis)) is_kept[i] = writer_.narrow(is_kept[i], less(place, room));
+    past[i].guard = writer_.both(past[i].guard, is_kept[i]);
+    fresh[i].guard = writer_.both(fresh[i].guard, is_fresh[i]);
+    const Register inside = writer_.apply(MapOp::kSelect, {is_fresh[i], offset, number(0)});
+    fresh[i].index[update.axis] = writer_.symbol_for(writer_.cast(inside, writer_.index_type()), length);
+  }
+  const Registers older = where_reached(value->inputs[kPast], past);
+  Registers registers = where_reached(value->inputs[kFresh], fresh);
+  for (std::size_t i = 0; i < sites.size(); ++i) {
+    const Register zero = writer_.constant(writer_.type_of(older[i]), 0);
+    const Register kept = writer_.apply(MapOp::kSelect, {is_kept[i], older[i], zero});
+    registers[i] = writer_.apply(MapOp::kSelect, {is_fresh[i], registers[i], kept});
   }
   return registers;
 }

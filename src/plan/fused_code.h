@@ -69,6 +69,7 @@ class FusedCode {
   Registers compute_map(Value value, const Sites& sites);
   Registers compute_pad(Value value, const Sites& sites);
   Registers compute_concat(Value value, const Sites& sites);
+  Registers compute_cache_update(Value value, const Sites& sites);
   Sites indexed_sites(Value value, const std::vector<bool>& checks, const Sites& sites);
   Registers compute_gather(Value value, const Sites& sites);
   Registers compute_reduce(Value value, const Sites& sites);

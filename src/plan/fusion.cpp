@@ -80,6 +80,7 @@ bool repeats_input(Value user, int position) {
   if (user->is<prim::Map>()) return input.shape() != user.shape();
   if (user->is<prim::Gather>()) return position == 0 || input.shape() != user.shape();
   if (user->is<prim::Scatter>()) return input.shape() != user->inputs.back().shape();
+  if (user->is<prim::CacheUpdate>()) return position == prim::CacheUpdate::kFirst;
   if (user->is<prim::Pad>()) return position == prim::Pad::kFill;
   const auto* view = user->as<prim::View>();
   if (view == nullptr || view->permutes) return is_anchor(user) || (is_special(user) && !is_streaming(user));
@@ -150,7 +151,8 @@ class Fuser {
 
   void survey(Value value) {
     if (value->is<prim::Readback>()) require_stored(value->inputs[0], true);
-    if (value->is<prim::Input, prim::Stored, prim::Scatter, prim::Yield, prim::Merge, prim::Carried>() ||
+    if (value->is<prim::Input, prim::Stored, prim::CacheUpdate, prim::Scatter, prim::Yield, prim::Merge,
+                  prim::Carried>() ||
         is_uploaded(value))
       require_stored(value, false);
     Cost cost{work_of(value)};

@@ -154,6 +154,8 @@ std::vector<bool> find_narrowable(const Graph& graph, const std::vector<Values>&
       if (!has_usual_precision(user)) leads[node->id] = false;
       if (is_anchor(user) || user->is<prim::Scores>()) {
         if (user->is<prim::Attention>() && user->inputs[prim::Attention::kScores] == value) leads[node->id] = false;
+        if (user->is<prim::QuantizedMatMul>() && user->inputs[prim::QuantizedMatMul::kScales] == value)
+          leads[node->id] = false;
         continue;
       }
       const bool is_box = user->is<prim::RoiAlign>() && user->inputs[prim::RoiAlign::kBoxes] == value;

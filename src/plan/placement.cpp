@@ -120,7 +120,8 @@ class Placer {
 
   void place_operand(Value base, const Role::OperandUse& use) {
     const Value anchor = plan_.kernels[use.kernel].head;
-    const DType dtype = is_special(anchor) ? base.dtype() : operand_type(anchor, plan_.target);
+    const bool is_packed = anchor->is<prim::QuantizedMatMul>() && use.input != prim::QuantizedMatMul::kA;
+    const DType dtype = is_special(anchor) || is_packed ? base.dtype() : operand_type(anchor, plan_.target);
     const auto through = [&](const Placement& home) {
       return operand_placement(anchor, use.input, base, home, plan_.target);
     };

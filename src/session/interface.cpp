@@ -151,14 +151,23 @@ Routes Interface::route(const std::vector<OutputRequest>& requests, const Feed& 
     const Device device = request.into ? request.into->device() : request.device;
     require_reachable("output", request.name, device);
     // A recurrent model's state is often bound as both an input and an output.
-    bool in_place = false;
+    int overlaps = 0;
+    std::optional<int> over_input;
     if (request.into) {
       for (std::size_t i = 0; i < routes.outputs.size(); ++i) require_apart(request, requests[i]);
-      for (const Tensor& input : feed.tensors) in_place = in_place || overlap(*request.into, input);
+      for (int i = 0; i < feed.tensors.size(); ++i) {
+        const Tensor& input = feed.tensors[i];
+        if (!overlap(*request.into, input)) continue;
+        const bool is_same = input.data() == request.into->data() && input.dtype() == request.into->dtype() &&
+                             input.shape() == request.into->shape();
+        over_input = ++overlaps == 1 && is_same ? std::optional(i) : std::nullopt;
+      }
     }
+    const bool in_place = overlaps > 0;
     Destination& destination = routes.destinations[found->second];
     routes.has_copies = routes.has_copies || in_place || destination.wanted;
-    if (!destination.wanted) destination = {true, device, in_place ? std::nullopt : request.into, request.name};
+    if (!destination.wanted)
+      destination = {true, device, in_place ? std::nullopt : request.into, request.name, over_input};
     routes.outputs.push_back(found->second);
   }
   return routes;

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "cuda/kernels/launch.cuh"
@@ -61,6 +62,8 @@ class Routine {
   bool is_indirect = false;
   /// The buffer of packed weights that the routine before it may fetch into L2, or -1. See `Control::next_weights`.
   int packed_weights = -1;
+  /// An input's buffer and an output's, for each cache that it updates in place if those two have one address.
+  std::vector<std::pair<int, int>> in_place_buffers;
   /// Such as "conv", "matmul", "attention", "row", "element" or "sort".
   std::string kind;
   /// Which implementation serves it, in a few words.

@@ -211,6 +211,11 @@ std::string print_epilogue(const Plan& plan, const Kernel& kernel, Signature& si
          print_length(plan, kernel, signature, epilogue, lanes);
 }
 
+std::string print_rolled_epilogue(std::string_view name, const Plan& plan, const Kernel& kernel, Signature& signature,
+                                  const Stack& stack, int lanes) {
+  return print_stage(name, plan, kernel, signature, write_epilogue(plan, kernel, signature, stack, lanes));
+}
+
 std::string print_addends_and_epilogue(const Plan& plan, const Kernel& kernel, Signature& signature, const Stack& stack,
                                        int lanes) {
   Program epilogue = write_epilogue(plan, kernel, signature, stack, lanes);

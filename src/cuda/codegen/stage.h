@@ -48,6 +48,9 @@ std::string print_extents(const Plan& plan, const Kernel& kernel, Signature& sig
 
 /// The struct `Epilogue`, which takes the anchor's results and stores the kernel's.
 std::string print_epilogue(const Plan& plan, const Kernel& kernel, Signature& signature, const Stack& stack, int lanes);
+/// The same under another name, for a kernel that has several and unrolls none.
+std::string print_rolled_epilogue(std::string_view name, const Plan& plan, const Kernel& kernel, Signature& signature,
+                                  const Stack& stack, int lanes);
 
 /// The same, but a struct `Addends` gives the terms that are added first, such as a bias and a residual. The sums may
 /// start from them. `Addends::kIsZero` says that there are none, and `Epilogue::Result` is the type of such a sum in

@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "base/parallel.h"
 #include "cuda/codegen/repeated_kernels.h"
+#include "cuda/kernels/merged_launch.h"
 
 namespace steppe::cuda {
 
@@ -21,6 +22,7 @@ const KernelFamily& family_of(const Node& head, const Card& card) {
   const auto* family = head.dispatch<const KernelFamily*>(
       [&](const OneOf<prim::PackedConv, prim::PackedMatMul> auto&) { return matrix_families(card).front(); },
       [&](const prim::MatMul&) { return matrix_families(card).back(); },
+      [](const prim::QuantizedMatMul&) { return &quantized_matrix_family(); },
       [&](const prim::Attention&) { return &attention_family(card); },
       [](const prim::Reduce&) { return &row_family(); }, [](const prim::Sort&) { return &sort_family(); },
       [](const prim::Compact&) { return &compact_family(); }, [](const prim::Suppress&) { return &suppress_family(); },
@@ -52,6 +54,7 @@ std::vector<std::unique_ptr<Routine>> make_routines(Plan& plan) {
     routine->bind(plan.shapes);
     routines.push_back(std::move(routine));
   }
+  add_merged_launches(plan, routines);
   return routines;
 }
 

@@ -19,6 +19,7 @@ const KernelFamily& moments_family();
 const KernelFamily& scan_family();
 const KernelFamily& fourier_family();
 const KernelFamily& branch_family();
+const KernelFamily& quantized_matrix_family();
 const MatrixFamily& sm80_matrix_family();
 const MatrixFamily& sm90_matrix_family();
 const AttentionFamily& sm80_attention_family();

@@ -96,6 +96,18 @@ __device__ __forceinline__ Index exactly(Index a, Index b) {
   return kOperator == '+' ? math::add(a, b) : kOperator == '-' ? math::sub(a, b) : math::mul(a, b);
 }
 
+/// a * b + c on pairs of float16, rounded once.
+__device__ __forceinline__ unsigned fma_float16_pairs(unsigned a, unsigned b, unsigned c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+/// (word & mask) | bits in one instruction, where the compiler would take two for two constants.
+__device__ __forceinline__ unsigned and_or(unsigned word, unsigned mask, unsigned bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+
 /// NaN passes through, from either side.
 __device__ __forceinline__ float max_or_nan(float a, float b) {
 #if __CUDA_ARCH__ >= 800

@@ -7,6 +7,7 @@
 
 #include "cuda/runtime/concurrency.h"
 #include "cuda/runtime/graph_cache.h"
+#include "cuda/runtime/growing_graph.h"
 #include "cuda/runtime/loaded_plan.h"
 #include "cuda/runtime/pending_work.h"
 #include "cuda/runtime/piece_cache.h"
@@ -61,6 +62,7 @@ struct ExecutionContext {
   /// The symbols of the inputs that a run depends on, and which therefore tell graphs apart.
   std::vector<InputSymbol> key_symbols;
   GraphCache graphs;
+  GrowingGraph growing_graph;
   PieceCache pieces;
   std::int64_t direct_runs = 0;
   std::int64_t graph_runs = 0;

@@ -94,6 +94,10 @@ void GpuRun::choose_launch_mode() {
   // Kernels that write timestamps have other parameters, and so another graph.
   key.push_back(options_.trace != nullptr ? 1 : 0);
   if (!loaded_.settings.uses_graphs) return;
+  if (context_.growing_graph.find(key) != nullptr) {
+    mode_ = LaunchMode::kReplay;
+    return;
+  }
   mode_ = loaded_.settings.runs_in_pieces ? LaunchMode::kPiecewise : context_.graphs.look_up();
 }
 
@@ -118,6 +122,7 @@ std::optional<Replan> GpuRun::enqueue_work() {
     const std::optional<Replan> replan = mode_ == LaunchMode::kPiecewise ? launch_in_pieces() : launch_directly();
     if (replan) return replan;
   }
+  context_.growing_graph.look_ahead(context_, options_);
   RunLog::note(Activity::kFinishing);
   if (!io_.has_counted_output()) io_.copy_outputs();
   return std::nullopt;
@@ -172,12 +177,13 @@ bool GpuRun::try_to_replay() {
   for (const int count : loaded_.counts) frame.values.await_count(count);
   for (const int buffer : loaded_.output_order)
     frame.addresses[buffer] = io_.place_output(buffer, frame.values.most(loaded_.plan.buffers[buffer].bytes));
-  LaunchGraph& graph = context_.graphs.choose(frame.addresses);
+  LaunchGraph* const growing = context_.growing_graph.find(context_.graphs.key());
+  LaunchGraph& graph = growing != nullptr ? *growing : context_.graphs.choose(frame.addresses);
   const bool has_moved = !context_.graphs.matches(graph, frame.addresses);
   if (has_moved && !try_to_update(graph)) return false;
   graph.launch(context_.stream.handle());
   graph_ = &graph;
-  if (has_moved) context_.graphs.note_update(graph);
+  if (has_moved && growing == nullptr) context_.graphs.note_update(graph);
   return true;
 }
 

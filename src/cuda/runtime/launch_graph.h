@@ -29,6 +29,7 @@ class LaunchGraph {
   /// Takes about 10 µs a kernel. If it fails, the graph never becomes ready.
   void build() noexcept;
   bool is_ready() const { return state_ == State::kReady; }
+  bool is_waiting() const { return state_ == State::kWaiting; }
   /// Why it could not be built, or "".
   std::string problem() const { return state_ == State::kFailed ? problem_ : ""; }
   void discard(std::string problem);

@@ -106,6 +106,11 @@ void LoadedPlan::analyze_steps() {
     }
   }
   for (const int buffer : plan.input_buffers) input_is_read.push_back(is_read[buffer]);
+  overwritable_inputs.resize(plan.output_buffers.size());
+  for (const LoadedKernel& kernel : kernels) {
+    for (const auto& [input, output] : kernel.routine->in_place_buffers)
+      overwritable_inputs[plan.buffers[output].index] = plan.buffers[input].index;
+  }
 }
 
 bool LoadedPlan::prepare(Frame& frame, KernelCall& call) const {

@@ -60,6 +60,8 @@ class LoadedPlan {
   std::vector<LoadedKernel> kernels;
   /// For each input, whether the GPU reads it. The host alone reads one that only gives shapes.
   std::vector<bool> input_is_read;
+  /// For each output, the input that it may be computed over, as a cache is updated in place.
+  std::vector<std::optional<int>> overwritable_inputs;
   /// The buffers of the outputs, in the order in which a run allocates them.
   std::vector<int> output_order;
   std::size_t launches_per_run = 0;

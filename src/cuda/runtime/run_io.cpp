@@ -27,6 +27,7 @@ void* RunIo::take_io_buffer(std::size_t bytes) {
 }
 
 void RunIo::place_inputs(const std::vector<Tensor>& inputs) {
+  inputs_ = &inputs;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (!context_.loaded.input_is_read[i]) continue;
     const Tensor& input = inputs[i];
@@ -49,7 +50,8 @@ void* RunIo::place_output(int buffer, std::size_t bytes) {
   if (has_shape) make_result(index);
   has_counted_output_ = has_counted_output_ || !has_shape;
   void* address = has_shape && kernels_can_use(results_[index]) ? results_[index].data() : take_io_buffer(bytes);
-  if (context_.loaded.settings.poisons_memory) context_.stream.poison(address, bytes);
+  if (context_.loaded.settings.poisons_memory && !destinations_[index].over_input)
+    context_.stream.poison(address, bytes);
   return address;
 }
 
@@ -60,7 +62,13 @@ void RunIo::make_result(int index) {
   const DType dtype = plan_.buffers[plan_.output_buffers[index]].dtype;
   const std::vector<std::int64_t> shape = context_.frame.values.all(plan_.output_shapes[index]);
   require_fit(destination, dtype, shape);
-  results_[index] = destination.into ? *destination.into : context_.pools.device_tensor(dtype, shape);
+  const Tensor* past = destination.over_input ? &(*inputs_)[*destination.over_input] : nullptr;
+  if (past != nullptr && context_.loaded.overwritable_inputs[index] == destination.over_input &&
+      kernels_can_use(*past) && past->shape() == shape) {
+    results_[index] = *past;
+  } else {
+    results_[index] = destination.into ? *destination.into : context_.pools.device_tensor(dtype, shape);
+  }
 }
 
 void RunIo::copy_outputs() {

@@ -36,6 +36,7 @@ class RunIo {
   ExecutionContext& context_;
   const Plan& plan_;
   const std::vector<Destination>& destinations_;
+  const std::vector<Tensor>* inputs_ = nullptr;
   std::vector<Tensor> results_;
   std::size_t io_bytes_ = 0;
   bool has_counted_output_ = false;

@@ -131,10 +131,9 @@ Value lower_rotary_embedding(Builder& b, OnnxNode& node) {
   return like_first_input(b, node, rotated(b, x, cosines, table(2), node.flag("interleaved")));
 }
 
-/// Each sequence's update is one run of places, so every place of the cache can tell where it comes from.
 Value lower_tensor_scatter(Builder& b, OnnxNode& node) {
   const Value cache = node.input(0, 2);
-  Value update = node.input(1, cache.rank(), cache.rank());
+  const Value update = node.input(1, cache.rank(), cache.rank());
   const int axis = node.axis("axis", cache.rank(), -2);
   if (axis == 0) invalid("the axis is that of the batch, but must be another.");
   const Dim& capacity = cache.dim(axis);
@@ -145,19 +144,16 @@ Value lower_tensor_scatter(Builder& b, OnnxNode& node) {
     b.require_equal(update.dim(other), shape[other], "the update has an extent of {} where the cache has {}.");
   }
   b.require(less_equal(length, capacity), "the update has {} places, but the cache only {}.", {length, capacity});
-  Values at = coordinates(b, cache.shape());
-  if (const Value starts = node.optional_input(2)) {
-    at[axis] = at[axis] - along(b, starts, 0, cache.rank(), cache.dim(0), "write_indices");
-  }
-  if (node.choice("mode", {"linear", "circular"}) == "circular")
-    at[axis] = floor_remainder(b, at[axis], b.scalar(capacity));
-  const Value is_written = between(b, at[axis], b.scalar(0), b.scalar(length - 1));
-  // One more place serves those that are not written, even when the update is empty.
-  Shape after(cache.rank());
-  after[axis] = 1;
-  update = b.pad(update, Shape(cache.rank()), after, like(b, update, 0));
-  at[axis] = b.select(is_written, at[axis], b.scalar(length));
-  return b.select(is_written, gather_inside(b, update, at), cache);
+  if (update.dtype() != cache.dtype())
+    invalid("the update is {}, but the cache is {}.", name_of(update.dtype()), name_of(cache.dtype()));
+  Value first = b.known(DType::kInt64, Shape(cache.rank(), 1), {0});
+  if (const Value starts = node.optional_input(2))
+    first = along(b, b.cast(require_integer(starts, "write_indices"), DType::kInt64), 0, cache.rank(), cache.dim(0),
+                  "write_indices");
+  const bool is_circular = node.choice("mode", {"linear", "circular"}) == "circular";
+  if (is_circular) first = floor_remainder(b, first, b.scalar(capacity));
+  return b.add(prim::CacheUpdate{.axis = axis, .is_circular = is_circular}, {cache, b.relabel(update, shape), first},
+               cache.dtype(), cache.shape());
 }
 
 }  // namespace

@@ -198,25 +198,19 @@ Heads grouped_operands(Builder& b, OnnxNode& node) {
   return heads;
 }
 
-/// A cache of `capacity` places: for each sequence its first `kept` [batch, 1, 1, 1] of `past`, `fresh`, and zeros.
-Value appended_to_cache(Builder& b, Value past, Value fresh, Value kept, const Dim& capacity) {
-  if (!past) return b.pad(fresh, Shape(4), {0, 0, max(capacity - fresh.dim(2), 0), 0}, like(b, fresh, 0));
+/// A cache of `total` places or more: for each sequence its first `kept` [batch, 1, 1, 1] of `past`, `fresh`, and
+/// zeros.
+Value appended_to_cache(Builder& b, Value past, Value fresh, Value kept, const Dim& total) {
+  if (!past) return b.pad(fresh, Shape(4), {0, 0, max(total - fresh.dim(2), 0), 0}, like(b, fresh, 0));
   if (past.dtype() != fresh.dtype()) unsupported("a cache of {} is not supported.", name_of(past.dtype()));
   for (const int axis : {0, 1, 3}) {
     b.require(equal(past.dim(axis), fresh.dim(axis)), "the cache has extent {} on axis {}, but needs {}.",
               {past.dim(axis), axis, fresh.dim(axis)});
   }
   past = b.relabel(past, {fresh.dim(0), fresh.dim(1), past.dim(2), fresh.dim(3)});
-  Values at = coordinates(b, {fresh.dim(0), fresh.dim(1), capacity, fresh.dim(3)});
-  const Value is_kept = b.less(at[2], kept);
-  const Value older = b.pad(past, Shape(4), {0, 0, capacity - past.dim(2), 0}, like(b, past, 0));
-  const Value offset = at[2] - kept;
-  at[2] = clamp(b, offset, b.scalar(0), b.scalar(fresh.dim(2) - 1));
-  // Gathered from the merged heads, the result is stored in the cache's order rather than that of the projection.
-  const Value gathered =
-      gather_inside(b, merge_heads(b, fresh), {at[0], at[2], at[1] * b.scalar(fresh.dim(3)) + at[3]});
-  const Value newer = b.select(b.equal(at[2], offset), gathered, like(b, fresh, 0));
-  return b.select(is_kept, b.relabel(older, newer.shape()), newer);
+  const Shape shape{fresh.dim(0), fresh.dim(1), max(past.dim(2), total), fresh.dim(3)};
+  return b.add(prim::CacheUpdate{.axis = 2, .cleared_end = total}, {past, fresh, b.cast(kept, DType::kInt64)},
+               past.dtype(), shape);
 }
 
 /// Null, or for each head a score that takes part in the softmax, but has no value.
@@ -269,9 +263,8 @@ Values lower_group_query_attention(Builder& b, OnnxNode& node) {
     const Value sines = b.take(node.input(8, 2, 2), 0, ids, /*checked=*/true);
     for (Value* x : {&heads.query, &heads.key}) *x = b.cast(rotated(b, *x, cosines, sines, interleaved), dtype);
   }
-  const Dim capacity = max(room, total);
-  const Value present_key = appended_to_cache(b, past_key, heads.key, kept, capacity);
-  const Value present_value = appended_to_cache(b, past_value, heads.value, kept, capacity);
+  const Value present_key = appended_to_cache(b, past_key, heads.key, kept, total);
+  const Value present_value = appended_to_cache(b, past_value, heads.value, kept, total);
 
   // A sink is one more key, whose value is zero.
   const Value sinks = attention_sinks(b, node, heads.query);

@@ -140,7 +140,8 @@ Operators contrib_weight_operators() {
   return {
       {"com.microsoft.GatherBlockQuantized", 1, lower_gather_block_quantized},
       {"com.microsoft.MatMulBnb4", 1, lower_matmul_bnb4, kWidened},
-      {"com.microsoft.MatMulNBits", 1, lower_matmul_n_bits, kWidened},
+      {"com.microsoft.MatMulNBits", 1, lower_matmul_n_bits,
+       "On a GPU, the weights stay packed. With g_idx, they are dequantised at load."},
   };
 }
 

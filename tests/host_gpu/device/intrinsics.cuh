@@ -45,6 +45,15 @@ Index exactly(Index a, Index b) {
   return result;
 }
 
+inline unsigned fma_float16_pairs(unsigned a, unsigned b, unsigned c) {
+  const auto half = [&](int shift) {
+    return fmaf(from_float16(a >> shift), from_float16(b >> shift), from_float16(c >> shift));
+  };
+  return to_float16_pair(half(0), half(16));
+}
+
+inline unsigned and_or(unsigned word, unsigned mask, unsigned bits) { return (word & mask) | bits; }
+
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 inline float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }

@@ -30,6 +30,8 @@ class AttentionKernel {
   virtual bool can_run(Frame& /*frame*/) const { return true; }
   /// The best of `variants`, or nothing if the routine's next kernel is better.
   virtual std::optional<int> choose_variant(Frame& frame) const = 0;
+  /// The keys of one split, if it has a rule of its own for that.
+  virtual std::optional<std::int64_t> split_keys(Frame& /*frame*/) const { return std::nullopt; }
   /// Writes the parameter of a launch whose grid has a block for each work item and split. It may narrow that grid.
   virtual void complete(Frame& frame, const Control& control, int variant, const AttentionProblem& problem,
                         Launch& launch) const = 0;
@@ -54,6 +56,9 @@ std::unique_ptr<AttentionKernel> make_fma_attention(AttentionRoutine& routine);
 bool sm80_attention_fits(const Card& card, const OperandTraits& operand, HeadSizes sizes);
 /// If `yields_large_problems`, it has only the variant for small ones.
 std::unique_ptr<AttentionKernel> make_sm80_attention(AttentionRoutine& routine, bool yields_large_problems);
+
+bool decoding_attention_fits(const AttentionRoutine& routine, const Kernel& kernel);
+std::unique_ptr<AttentionKernel> make_decoding_attention(AttentionRoutine& routine, const Kernel& kernel);
 
 bool sm90_attention_fits(const AttentionRoutine& routine, const Kernel& kernel);
 std::unique_ptr<AttentionKernel> make_sm90_attention(AttentionRoutine& routine, const Kernel& kernel);

@@ -94,7 +94,7 @@ bool AttentionRoutine::prepare(Frame& frame, const Control& control, Launch& lau
   const auto [kernel, chosen] = choose(frame);
   if (control.phase < main_phase_) return kernel->prepare_operands(frame, control, launch);
   const AttentionVariant& variant = kernel->variants[chosen];
-  const AttentionProblem problem = problem_in(frame, variant);
+  const AttentionProblem problem = problem_in(frame, *kernel, variant);
   if (combines) {
     if (problem.splits == 1) return false;
     const std::int64_t pairs = get(frame, batch_) * problem.queries * partial_pitch(sizes.value) / 2;
@@ -132,13 +132,17 @@ std::int64_t AttentionRoutine::work_items(Frame& frame, int tile_m) const {
   return get(frame, batch_) * divide_up(queries(frame), tile_m) * value_slices(sizes.value);
 }
 
+std::int64_t AttentionRoutine::most_splits(Frame& frame) const {
+  if (!may_split_) return 1;
+  return std::clamp<std::int64_t>(get(frame, most_partial_rows_) / (batch(frame) * queries(frame)), 1, kMostSplits);
+}
+
 std::int64_t AttentionRoutine::split_keys(Frame& frame, const AttentionVariant& variant) const {
   const std::int64_t all = std::max<std::int64_t>(keys(frame), 1);
   if (!may_split_ || all < kLeastKeysToSplit) return all;
   const std::int64_t items = work_items(frame, variant.tile_m);
   const std::int64_t splits =
-      std::min({std::int64_t{card_.multiprocessors} * variant.split_blocks_per_sm / items,
-                get(frame, most_partial_rows_) / (get(frame, batch_) * queries(frame)), std::int64_t{kMostSplits}});
+      std::min(std::int64_t{card_.multiprocessors} * variant.split_blocks_per_sm / items, most_splits(frame));
   if (splits < 2 || 2 * items > card_.multiprocessors) return all;
   const std::int64_t own = divide_up(all, splits * kSplitKeysMultiple) * kSplitKeysMultiple;
   const int cost = operand.dtype == DType::kFloat32 ? kFloat32Cost : 1;
@@ -154,19 +158,21 @@ AttentionOperands AttentionRoutine::operands(Frame& frame) const {
   return result;
 }
 
-AttentionProblem AttentionRoutine::problem_in(Frame& frame, const AttentionVariant& variant) const {
+AttentionProblem AttentionRoutine::problem_in(Frame& frame, const AttentionKernel& kernel,
+                                              const AttentionVariant& variant) const {
   const std::int64_t batch = get(frame, batch_);
   if (work_items(frame, variant.tile_m) > std::numeric_limits<int>::max()) {
     fail(ErrorKind::kInvalidArgument, "{} heads of {} queries are more than a GPU can launch at once", batch,
          queries(frame));
   }
-  AttentionProblem problem{.queries = static_cast<int>(queries(frame)),
-                           .keys = static_cast<int>(keys(frame)),
-                           .scale = attention_.scale,
-                           .query_tiles = divisor_for(divide_up(queries(frame), variant.tile_m)),
-                           .batch = divisor_for(batch),
-                           .is_query_major = attention_.masks_by_query ? 1 : 0,
-                           .split_keys = static_cast<int>(split_keys(frame, variant))};
+  AttentionProblem problem{
+      .queries = static_cast<int>(queries(frame)),
+      .keys = static_cast<int>(keys(frame)),
+      .scale = attention_.scale,
+      .query_tiles = divisor_for(divide_up(queries(frame), variant.tile_m)),
+      .batch = divisor_for(batch),
+      .is_query_major = attention_.masks_by_query ? 1 : 0,
+      .split_keys = static_cast<int>(kernel.split_keys(frame).value_or(split_keys(frame, variant)))};
   if (problem.split_keys < problem.keys) {
     problem.splits = static_cast<int>(divide_up(problem.keys, problem.split_keys));
     problem.partial_results = reinterpret_cast<float*>(scratch(frame));

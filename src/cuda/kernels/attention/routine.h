@@ -36,10 +36,13 @@ class AttentionRoutine final : public GeneratedRoutine {
   /// How many blocks of so many bytes fit a multiprocessor.
   int blocks_that_fit(int shared_bytes) const;
 
+  std::int64_t batch(Frame& frame) const { return get(frame, batch_); }
   std::int64_t queries(Frame& frame) const { return get(frame, queries_); }
   std::int64_t keys(Frame& frame) const { return get(frame, keys_); }
   /// The tiles of queries, for the whole batch and each slice of the values.
   std::int64_t work_items(Frame& frame, int tile_m) const;
+  /// As many as the scratch memory has room for.
+  std::int64_t most_splits(Frame& frame) const;
   /// The keys of one split, or all of them.
   std::int64_t split_keys(Frame& frame, const AttentionVariant& variant) const;
   /// Of the queries, keys or values.
@@ -67,7 +70,7 @@ class AttentionRoutine final : public GeneratedRoutine {
   std::string print_score(const Plan& plan, const Kernel& kernel);
   std::byte* scratch(Frame& frame) const { return static_cast<std::byte*>(frame.addresses[scratch_]); }
   Choice choose(Frame& frame) const;
-  AttentionProblem problem_in(Frame& frame, const AttentionVariant& variant) const;
+  AttentionProblem problem_in(Frame& frame, const AttentionKernel& kernel, const AttentionVariant& variant) const;
 
   prim::Attention attention_;
   std::vector<std::unique_ptr<AttentionKernel>> kernels_;

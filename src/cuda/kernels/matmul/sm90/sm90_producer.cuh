@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sm90_scheduler.cuh"
+#include "weight_prefetch.cuh"
 
 namespace steppe {
 
@@ -94,13 +95,6 @@ STEPPE_DEVICE void produce_a_of_volume(const Scheduler& scheduler, const Sm90Dep
       channel += ends_chunk ? Config::kTileK : 0;
     }
   }
-}
-
-/// The next kernel's blocks may find no room until this one has ended. Its weights can still be on their way.
-STEPPE_DEVICE void prefetch_next_weights(const Control& control) {
-  const int share = (control.next_weight_bytes / gridDim.x + 127) & ~127U;
-  const int bytes = min(share, static_cast<int>(control.next_weight_bytes - blockIdx.x * share));
-  if (bytes > 0) tma_prefetch_bulk(static_cast<const char*>(control.next_weights) + blockIdx.x * share, bytes);
 }
 
 template <class Config, class Scheduler>

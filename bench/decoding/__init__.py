@@ -1,0 +1,1 @@
+"""Decoders, a token at a time."""
