@@ -31,6 +31,13 @@ bool fits_four_bits(Value x) {
     const auto mask = uniform_constant(x->inputs[1]);
     return mask && *mask >= 0 && fits(*mask);
   }
+  // A sign is extended as (code ^ 8) - 8.
+  if (x->is_map(MapOp::kXor) && least == 0) return uniform_constant(x->inputs[1]) == 8 && fits_four_bits(x->inputs[0]);
+  if (x->is_map(MapOp::kSub) && least < 0 && uniform_constant(x->inputs[1]) == 8 &&
+      x->inputs[0]->is_map(MapOp::kCast)) {
+    const Value codes = x->inputs[0]->inputs[0];
+    return codes.dtype() == DType::kUint8 && fits_four_bits(codes);
+  }
   const auto* constant = x->as<prim::Constant>();
   for (std::int64_t i = 0; constant != nullptr && i < constant->tensor.size(); ++i) {
     if (!fits(read_element(constant->tensor.data(), x.dtype(), i))) return false;

@@ -255,7 +255,11 @@ class Placer {
     kernel.stores = {copy.to};
     kernel.is_setup = copy.is_setup;
     kernel.members = {copy.cause ? copy.cause : value};
-    traffic_.positions.push_back(copy.position);
+    // A decoder copies each layer's past into its present. Taken first, those copies can share a launch.
+    const bool is_past = value->is<prim::Input>() && copy.cause && copy.cause->is<prim::Concat>() &&
+                         !copy.to.is_transient && plan_.buffers[copy.to.buffer].home == Buffer::Home::kOutput;
+    const bool goes_first = is_past && plan_.target.is_gpu() && segments_[copy.cause->id] == 0 && counters_.empty();
+    traffic_.positions.push_back(goes_first ? 0 : copy.position);
     traffic_.reads.push_back({plan_.placements.at(value).buffer});
   }
 

@@ -76,6 +76,15 @@ def test_a_scatter_bound_over_its_input(mode, reads_past, device):
         assert_close(binding.copy_outputs_to_cpu(), [expected, expected - past if reads_past else -expected], 0, 0)
 
 
+def test_pasts_are_copied_in_one_launch(gpu, tmp_path):
+    model = model_from_text("""g (float[3,P,4] a, float[3,P,4] b, float[3,N,4] x) => (longer_a, longer_b) {
+        y = Neg(x)  longer_a = Concat<axis=1>(a, y)  longer_b = Concat<axis=1>(b, y) }""")
+    feed = {name: random_array((3, length, 4), seed=ord(name)) for name, length in (("a", 401), ("b", 401), ("x", 2))}
+    outputs, launches = traced(model, feed, gpu, "tf32", tmp_path)
+    assert_close(outputs, onnxruntime_outputs(model, feed), 0, 0)
+    assert sum(launch["grid"] == "2x2x1" for launch in launches) == 1
+
+
 @pytest.fixture(scope="module")
 def llama():
     return models.llama(models.TOY, in_four_bits=True)

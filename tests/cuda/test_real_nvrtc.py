@@ -44,6 +44,23 @@ g (float[1,16,12,12] image, float[2,72,32] tokens, float[1,40,4] boxes, float[1,
                           else_branch = e () => (float[L] b) { b = Exp(many) }>
 }"""
 
+DECODERS_FILES = ("cache_", "decoding_", "skinny_", "weight_prefetch")
+DECODER = """
+g (float[1,128] x, float[1,P,128] past, int64[1] start, float[2,P,8] first, float[2,P,8] second, float[2,1,8] more) =>
+  (y, present, longer_first, longer_second) <float scale = {0.1}, int64[1] zero = {0}> {
+    normal = RMSNormalization(x, gains)
+    weight = DequantizeLinear(codes, scale)
+    row = MatMul(normal, weight)
+    query = Unsqueeze(row, zero)
+    present = TensorScatter(past, query, start)
+    keys = Transpose<perm=[0,2,1]>(present)
+    scores = MatMul(query, keys)
+    shares = Softmax(scores)
+    y = MatMul(shares, present)
+    longer_first = Concat<axis=1>(first, more)
+    longer_second = Concat<axis=1>(second, more)
+}"""
+
 
 def included_by(text):
     names = set(re.findall(r'^#include "(\w+\.cuh)"', text, re.MULTILINE))
@@ -71,8 +88,20 @@ def test_every_device_file_is_compiled(chip, precision, tmp_path):
         "fp32": ("sm80_attention", "sm90_attention"),
         "tf32": "fma_attention",
     }.get(precision, ("fma_attention", "sm90_attention_transpose"))
-    expected = {name for name in expected if not name.startswith(unused)}
+    expected = {name for name in expected if not name.startswith(unused) and not name.startswith(DECODERS_FILES)}
     assert expected - included_by("\n".join(source.read_text() for source in sources)) == set()
+
+
+@pytest.mark.parametrize(("chip", "precision"), [(75, "fp16"), (90, "tf32"), (120, "bf16")])
+def test_a_decoders_device_files_are_compiled(chip, precision, tmp_path):
+    weights = {"gains": noise(128), "codes": (20 * noise(128, 128)).astype("int8")}
+    onnx.save(model_from_text(DECODER, 24, weights), tmp_path / "model.onnx")
+    options = ["--target", f"sm_{chip}", "--precision", precision, "--compile"]
+    real_nvrtc = {"STEPPE_NVRTC": "", "STEPPE_CACHE_DIR": str(tmp_path / "cache")}
+    result = run_program("explain", tmp_path / "model.onnx", *options, env=real_nvrtc)
+    assert result.returncode == 0, result.stderr
+    compiled = included_by("\n".join(source.read_text() for source in (tmp_path / "cache").rglob("*.cu")))
+    assert {file.name for file in KERNELS.rglob("*.cuh") if file.name.startswith(DECODERS_FILES)} <= compiled
 
 
 @pytest.mark.parametrize("chip", [86, 90])

@@ -14,8 +14,16 @@ HALVES = op("Cast", "x", to=onnx.TensorProto.FLOAT16)
 SCORES = op("MatMul", HALVES, op("Transpose", HALVES, perm=[0, 1, 3, 2]))
 CAUSAL = np.triu(np.full((300, 300), -np.inf, np.float16), 1)
 PLANES = op("Transpose", "x", perm=[0, 3, 1, 2])
+PACKED = op("DequantizeLinear", (20 * noise(896, 2048)).astype(np.int8), np.array(0.01, np.float32))
 CASES = {
-    "a cluster that refills its stages": (op("MatMul", "x", noise(8192, 32)), [3, 8192]),
+    "a cluster that refills its stages": (op("MatMul", "x", noise(8192, 32)), [19, 8192]),
+    "a few rows that refill their stages": (op("MatMul", "x", noise(8192, 32)), [3, 8192]),
+    "a norm in a skinny product": (op("MatMul", op("LayerNormalization", "x", noise(896)), noise(896, 128)), [2, 896]),
+    "many rows with a packed weight": (op("MatMul", "x", PACKED), [1000, 896]),
+    "one query over a cluster": (
+        op("MatMul", op("Softmax", op("MatMul", "x", noise(2, 64, 1100))), noise(2, 1100, 64)),
+        [2, 1, 64],
+    ),
     "tiles that share their weights": (
         op("Relu", op("MatMul", HALVES, noise(768, 768).astype(np.float16))),
         [8500, 768],

@@ -5,6 +5,8 @@
 #include <span>
 
 #include "base/parallel.h"
+#include "cuda/kernels/cache/cache_copy.h"
+#include "cuda/kernels/cache/cache_problem.cuh"
 #include "cuda/kernels/cache/cache_update.h"
 #include "cuda/kernels/matmul/skinny/routine.h"
 
@@ -94,6 +96,7 @@ class Finder {
         group.push_back(launch->kernel);
     }
     merge(group);
+    merge_copies();
     return std::move(mergers_);
   }
 
@@ -110,6 +113,24 @@ class Finder {
       (family == families.end() ? families.emplace_back() : *family).push_back(*product);
     }
     for (const std::vector<skinny::Product>& siblings : families) merge_products(siblings);
+  }
+
+  /// The planner puts the copies of pasts first. None of them waits for another.
+  void merge_copies() {
+    std::vector<int> kernels;
+    std::optional<RowCopy> shared;
+    const auto end_launch = [&] {
+      if (kernels.size() > 1)
+        mergers_.push_back({kernels, [&plan = plan_, kernels] { return make_copy_routine(plan, kernels); }});
+      kernels.clear();
+    };
+    for (const Step& step : plan_.steps) {
+      const auto* launch = std::get_if<step::Launch>(&step.action);
+      const auto copy = launch != nullptr ? as_row_copy(plan_, plan_.kernels[launch->kernel]) : std::nullopt;
+      if (std::exchange(shared, copy) != copy || kernels.size() == kMostCopies) end_launch();
+      if (copy) kernels.push_back(launch->kernel);
+    }
+    end_launch();
   }
 
   void merge_cache_updates(const std::vector<int>& group) {

@@ -39,7 +39,7 @@ class Family final : public AttentionFamily {
     } else {
       routine->add_kernel(make_fma_attention(*routine));
     }
-    if (decoding_attention_fits(*routine, kernel)) routine->add_kernel(make_decoding_attention(*routine, kernel));
+    if (decoding_attention_fits(*routine, kernel)) routine->add_kernel(make_decoding_attention(*routine, plan, kernel));
     routine->add_combining_kernel();
     return routine;
   }

@@ -58,7 +58,8 @@ bool sm80_attention_fits(const Card& card, const OperandTraits& operand, HeadSiz
 std::unique_ptr<AttentionKernel> make_sm80_attention(AttentionRoutine& routine, bool yields_large_problems);
 
 bool decoding_attention_fits(const AttentionRoutine& routine, const Kernel& kernel);
-std::unique_ptr<AttentionKernel> make_decoding_attention(AttentionRoutine& routine, const Kernel& kernel);
+std::unique_ptr<AttentionKernel> make_decoding_attention(AttentionRoutine& routine, const Plan& plan,
+                                                         const Kernel& kernel);
 
 bool sm90_attention_fits(const AttentionRoutine& routine, const Kernel& kernel);
 std::unique_ptr<AttentionKernel> make_sm90_attention(AttentionRoutine& routine, const Kernel& kernel);

@@ -1,4 +1,4 @@
-// What the kernel that updates caches is told. Host and device both compile this file.
+// What the kernels that update and copy caches are told. Host and device both compile this file.
 #pragma once
 
 #include "launch.cuh"
@@ -25,6 +25,21 @@ struct CachePart {
 
 struct CacheProblem {
   CachePart parts[kMostCacheParts];
+};
+
+constexpr int kCopyThreads = 256;
+constexpr int kCopiedAtOnce = 4;
+constexpr int kMostCopies = 32;
+
+/// Lengths count vectors.
+struct CopyProblem {
+  const void* from[kMostCopies] = {};
+  void* to[kMostCopies] = {};
+  /// Of each tensor.
+  Int64 vectors = 0;
+  /// Between the end of a row's copy and the start of the next.
+  Int64 gap = 0;
+  Divisor length;
 };
 
 }  // namespace steppe

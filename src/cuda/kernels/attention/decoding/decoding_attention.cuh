@@ -10,7 +10,8 @@
 
 namespace steppe {
 
-template <class Traits>
+/// With `kKnowsExtents`, no extent depends on a count, so addresses are known before the kernel begins.
+template <class Traits, bool kKnowsExtents>
 class DecodingAttention {
   using Arguments = typename Traits::Arguments;
   using Index = typename Arguments::Index;
@@ -28,19 +29,24 @@ class DecodingAttention {
 
   STEPPE_DEVICE void run() {
     open_cluster();
-    begin_kernel(args_.control);
+    if constexpr (!kKnowsExtents) begin_kernel(args_.control);
     Index offsets[3];
     evaluate<typename Traits::Offsets>(args_, own_.batch, 0, 0, offsets);
 #pragma unroll
     for (int i = 0; i < 3; ++i) matrices_[i] = static_cast<const T*>(args_.operands.bases[i]) + offsets[i];
-#pragma unroll
-    for (int i = 0; i < kKeyVectors; ++i) queries_[i] = load_vector(0, own_.query, 4 * i + lane() % 4, kHeadSize);
-
     const int start = blockIdx.y * p_.split_keys;
     const int end = start + min(p_.split_keys, p_.keys - start);
     const int first = start + (warp() * d_.cluster.value + rank_) * kTileKeys;
     const int step = warps() * d_.cluster.value * kTileKeys;
+    if constexpr (kKnowsExtents) {
+      if (first + lane() % kTileKeys < end) prefetch(first + lane() % kTileKeys);
+      begin_kernel(args_.control);
+    }
+#pragma unroll
+    for (int i = 0; i < kKeyVectors; ++i) queries_[i] = load_vector(0, own_.query, 4 * i + lane() % 4, kHeadSize);
     unsigned next_state = state_at(first);
+#pragma unroll
+    for (int n = 0; n < 4 * kKeyVectors; ++n) queries_[n / 4].words[n % 4] = operand(queries_[n / 4].words[n % 4]);
 #pragma unroll 1
     for (int key = first; key < end; key += min(step, end - key)) {
       const unsigned state = next_state;
@@ -104,6 +110,18 @@ class DecodingAttention {
     return load<kLanes, false>(from + vector * kLanes, length % (8 * kLanes) == 0 || vector * kLanes < length);
   }
 
+  /// Brings a key and its value to L2, which any later store to them goes through too.
+  STEPPE_DEVICE void prefetch(int key) const {
+    constexpr int kSectorPair = 64 / sizeof(T);
+#pragma unroll
+    for (int matrix = 1; matrix < 3; ++matrix) {
+      const T* row = matrices_[matrix] + key * static_cast<Index>(args_.operands.row_strides[matrix]);
+#pragma unroll
+      for (int at = 0; at < (matrix == 1 ? kHeadSize : kValueSize); at += kWarpSize / kTileKeys * kSectorPair)
+        prefetch_to_l2(row + min(at + lane() / kTileKeys * kSectorPair, (matrix == 1 ? kHeadSize : kValueSize) - 1));
+    }
+  }
+
   STEPPE_DEVICE unsigned state_at(int key) const {
     if constexpr (Traits::kBlockSize == 0) {
       return Traits::kHasScoreFunction ? kMixedBlock : kClearBlock;
@@ -143,8 +161,7 @@ class DecodingAttention {
       const int j = n % (kTileKeys / 8), i = n / (kTileKeys / 4), word = n / (kTileKeys / 8) % 2 * 2;
       const unsigned* query = queries_[i].words + word;
       const unsigned* key = keys[j][i].words + word;
-      multiply(scores[2 * j], scores[2 * j + 1], operand(query[0]), operand(query[1]), operand(key[0]),
-               operand(key[1]));
+      multiply(scores[2 * j], scores[2 * j + 1], query[0], query[1], operand(key[0]), operand(key[1]));
     }
     weigh(scores, first_key, state);
     if (Traits::kBlockSize == 0 || __any_sync(~0U, state != kHiddenBlock)) add_values(scores, values);

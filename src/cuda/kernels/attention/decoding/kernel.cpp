@@ -29,14 +29,15 @@ std::int64_t group_of(const Kernel& kernel) {
 
 class DecodingKernel final : public AttentionKernel {
  public:
-  DecodingKernel(AttentionRoutine& routine, const Kernel& kernel)
+  DecodingKernel(AttentionRoutine& routine, const Plan& plan, const Kernel& kernel)
       : routine_(routine),
         layout_{routine.operand.bytes(), routine.sizes.head, routine.sizes.value},
         group_(std::max<std::int64_t>(group_of(kernel), 1)) {
-    const int source = routine.add_variant(
-        "decoding_attention.cuh",
-        "AttentionProblem problem;\n  AttentionOperands operands;\n  DecodingProblem decoding;",
-        fmt::format("{}, 1", kMostDecodingWarps * kWarpSize), "  DecodingAttention<Traits>(args).run();\n");
+    const int source =
+        routine.add_variant("decoding_attention.cuh",
+                            "AttentionProblem problem;\n  AttentionOperands operands;\n  DecodingProblem decoding;",
+                            fmt::format("{}, 1", kMostDecodingWarps * kWarpSize),
+                            fmt::format("  DecodingAttention<Traits, {}>(args).run();\n", plan.count_buffer < 0));
     variants.push_back({.source = source, .tile_m = kDecodingRows});
   }
 
@@ -111,8 +112,9 @@ bool decoding_attention_fits(const AttentionRoutine& routine, const Kernel& kern
          queries != kernel.head->inputs[prim::Attention::kValues].dim(-2) && !switches::kNoDecodingKernels.is_on();
 }
 
-std::unique_ptr<AttentionKernel> make_decoding_attention(AttentionRoutine& routine, const Kernel& kernel) {
-  return std::make_unique<DecodingKernel>(routine, kernel);
+std::unique_ptr<AttentionKernel> make_decoding_attention(AttentionRoutine& routine, const Plan& plan,
+                                                         const Kernel& kernel) {
+  return std::make_unique<DecodingKernel>(routine, plan, kernel);
 }
 
 }  // namespace steppe::cuda

@@ -22,7 +22,7 @@ Value in_panels(Value x, const Dim& length) {
 /// Stored with its axes as they are, whatever order the builder would prefer.
 Value row_major(Value x) { return builder_of(x).add(prim::Stored{}, {x}, x.dtype(), x.shape()); }
 
-/// [panel, step, column, thread of the quad, round, word of the octet]
+/// [panel, step, round, column, thread of the quad, word of the octet]
 Value packed_codes(Value codes, int bits) {
   Builder& b = builder_of(codes);
   const Dim steps = ceil_div(codes.dim(0), kQuantizedStepK);
@@ -30,7 +30,7 @@ Value packed_codes(Value codes, int bits) {
   const int per_word = 32 / bits;
   const Value split = b.reshape(
       panels, {panels.dim(0), steps, kQuantizedStepK / (4 * kOctet), 4, kOctet / per_word, per_word, kPanelColumns});
-  const Value ordered = b.transpose(split, {0, 1, 6, 3, 2, 4, 5});
+  const Value ordered = b.transpose(split, {0, 1, 2, 6, 3, 4, 5});
   Value words;
   for (int i = 0; i < per_word; ++i) {
     const Value code = b.cast(b.slice(ordered, 6, i, 1), DType::kUint32);

@@ -35,9 +35,13 @@ std::int64_t tiles_n(const Extents& extents, int tile_n) {
   return tiles;
 }
 
+int staged_rows(const Extents& extents, const Variant& variant) {
+  return variant.mmas_m > 1 || extents.m > variant.tile_m() ? variant.tile_m() : static_cast<int>(extents.m);
+}
+
 Schedule schedule_at_depth(const Extents& extents, const Variant& variant, int log_warps_k, int depth) {
   const SkinnyFormat& format = extents.format;
-  const int rows = static_cast<int>(std::min<std::int64_t>(extents.m, variant.tile_m()));
+  const int rows = staged_rows(extents, variant);
   const int stage_steps = depth << log_warps_k;
   const int stage_row_bytes = stage_steps * format.step_k() * format.element_bytes;
   Schedule schedule;
@@ -64,7 +68,7 @@ Schedule schedule_of_tile(const Extents& extents, const Variant& variant, int lo
                           const Card& card, const Tuning& tuning) {
   const SkinnyFormat& format = extents.format;
   const auto all = static_cast<int>(divide_up(divide_up(extents.k, format.step_k()), 1 << log_warps_k));
-  const auto rows = static_cast<int>(std::min<std::int64_t>(extents.m, variant.tile_m()));
+  const auto rows = staged_rows(extents, variant);
   const int round = weight_bytes(format, variant, 1) + rows * format.row_pitch(1 << log_warps_k);
   const std::int64_t share = card.chip->shared_bytes_per_sm() / divide_up(blocks, std::max(card.multiprocessors, 1));
   const bool is_resident =

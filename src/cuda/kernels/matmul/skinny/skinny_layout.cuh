@@ -27,7 +27,7 @@ constexpr int kSkinnyHeadBytes = 128;
 ///
 ///     kColumns:  [column, k]
 ///     kWgmma:    [step, column, 128 bytes], in the wgmma kernel's order of columns and with its swizzle
-///     kCodes:    [panel, step, lane, 16 codes], with scales [panel, block, column, scale and perhaps zero point]
+///     kCodes:    [panel, step, round, lane, octet], with scales [panel, block, column, scale and perhaps zero point]
 enum class SkinnyStorage : unsigned char { kColumns, kWgmma, kCodes };
 
 struct SkinnyFormat {

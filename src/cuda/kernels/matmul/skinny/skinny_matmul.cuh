@@ -108,10 +108,12 @@ class SkinnyMatmul {
   static constexpr int kStepBytes = kStepK * sizeof(Element);
   /// A lone instruction would wait for its own last sums, so it takes turns among several.
   static constexpr int kChains = kMmasM * kPanels == 1 ? 4 : 1;
+  /// Its rounds have registers of their own too, so that their loads overlap.
+  static constexpr int kRowSets = kChains > 1 ? Weights::kRounds : 1;
   /// The vectors of results whose loads a thread has in flight.
   static constexpr int kAtOnce = kMmasM == 1 ? 1 : 2;
 
-  static STEPPE_DEVICE int lane() { return threadIdx.x % kWarpSize; }
+  static STEPPE_DEVICE unsigned lane() { return threadIdx.x % kWarpSize; }
   static STEPPE_DEVICE int warp() { return threadIdx.x / kWarpSize; }
   STEPPE_DEVICE int warp_k() const { return warp() & ((1 << p_.log_warps_k) - 1); }
   STEPPE_DEVICE int warp_column() const { return (warp() >> p_.log_warps_k) * kPanels * kPanelColumns; }
@@ -131,12 +133,8 @@ class SkinnyMatmul {
   STEPPE_DEVICE void copy_weights(int stage) const {
     const int first = first_step(stage);
     const int count = min(p_.steps - first, p_.depth);
-    if (count <= 0) return;
-#pragma unroll
-    for (int j = 0; j < kPanels; ++j) {
-      Weights::copy(p_, weight_, (first_column_ + warp_column()) / kPanelColumns + j, first, count,
-                    panels_of(stage) + j * p_.panel_bytes);
-    }
+    const unsigned column = first_column_ + warp_column();
+    if (count > 0) Weights::template copy<kPanels>(p_, weight_, column / kPanelColumns, first, count, panels_of(stage));
   }
 
   STEPPE_DEVICE void copy_rows(int stage) const {
@@ -153,41 +151,49 @@ class SkinnyMatmul {
     }
   }
 
-  STEPPE_DEVICE void read_row(const char* rows, int row, Octet& octet) const {
+  /// Leaves `octet` as it is unless `exists`. What a missing row holds reaches no result that is stored.
+  static STEPPE_DEVICE void read_row(const char* from, bool exists, Octet& octet) {
 #pragma unroll
     for (int done = 0; done < Weights::kOctetWords; done += 4) {
-      const auto vector =
-          load<4, false>(reinterpret_cast<const unsigned*>(rows + row * p_.row_pitch) + done, row < rows_);
+      if (!exists) continue;
+      const auto vector = load<4, false>(reinterpret_cast<const unsigned*>(from) + done);
 #pragma unroll
       for (int j = 0; j < 4; ++j)
         octet[done + j] = Config::kType == OperandType::kTf32 ? before_truncation(vector.words[j]) : vector.words[j];
     }
   }
 
-  /// Rows and columns have the same order along K, which need not be the instruction's.
+  /// Rows and columns have the same order along K, which need not be the instruction's. A tile of many rows has room
+  /// for all of them in shared memory.
   STEPPE_DEVICE void multiply(int stage) {
-    const int count = min(p_.steps - first_step(stage), p_.depth);
-    const char* panels = panels_of(stage);
-    const char* rows = rows_of(stage) + warp_k() * p_.depth * kStepBytes + lane() % 4 * sizeof(Octet);
-#pragma unroll(kChains > 1 ? 2 : 1)
-    for (int step = 0; step < count; ++step) {
-      Octet columns[kPanels][Weights::kRounds];
+    const char* weights = panels_of(stage);
+    const char* scales = weights + p_.depth * Weights::kWeightBytes;
+    const char* const end = weights + min(p_.steps - first_step(stage), p_.depth) * Weights::kWeightBytes;
+    const char* rows = rows_of(stage) + (warp_k() * p_.depth * kStepBytes + lane() / 4 * p_.row_pitch +
+                                         lane() % 4 * static_cast<int>(sizeof(Octet)));
+    const bool has_upper = kMmasM > 1 || lane() / 4 < rows_, has_lower = kMmasM > 1 || lane() / 4 + 8 < rows_;
+    Octet uppers[kRowSets] = {}, lowers[kRowSets] = {};
+#pragma unroll 1
+    for (; weights < end; weights += Weights::kWeightBytes, scales += Weights::kScaleBytes, rows += kStepBytes) {
 #pragma unroll
-      for (int j = 0; j < kPanels; ++j) Weights::read(p_, panels + j * p_.panel_bytes, step, columns[j]);
+      for (int round = 0; round < Weights::kRounds; ++round) {
+        Octet columns[kPanels];
 #pragma unroll
-      for (int n = 0; n < Weights::kRounds * kMmasM; ++n) {
-        const int round = n / kMmasM, i = n % kMmasM;
-        const char* own = rows + step * kStepBytes + round * 4 * sizeof(Octet);
-        Octet upper, lower;
-        read_row(own, 16 * i + lane() / 4, upper);
-        read_row(own, 16 * i + 8 + lane() / 4, lower);
+        for (int j = 0; j < kPanels; ++j)
+          Weights::read(weights + j * p_.panel_bytes, scales + j * p_.panel_bytes, round, p_.zero_point, columns[j]);
 #pragma unroll
-        for (int word = 0; word < Weights::kOctetWords; word += 2) {
-          const unsigned a[] = {upper[word], lower[word], upper[word + 1], lower[word + 1]};
-          const int chain = (round * Weights::kOctetWords + word) / 2 % kChains;
+        for (int i = 0; i < kMmasM; ++i) {
+          Octet &upper = uppers[round % kRowSets], &lower = lowers[round % kRowSets];
+          read_row(rows + 16 * i * p_.row_pitch + round * 4 * sizeof(Octet), has_upper, upper);
+          read_row(rows + (16 * i + 8) * p_.row_pitch + round * 4 * sizeof(Octet), has_lower, lower);
 #pragma unroll
-          for (int j = 0; j < kPanels; ++j)
-            mma_sync<Config::kType>(sums_[i + chain][j], a, columns[j][round][word], columns[j][round][word + 1]);
+          for (int word = 0; word < Weights::kOctetWords; word += 2) {
+            const unsigned a[] = {upper[word], lower[word], upper[word + 1], lower[word + 1]};
+            const int chain = (round * Weights::kOctetWords + word) / 2 % kChains;
+#pragma unroll
+            for (int j = 0; j < kPanels; ++j)
+              mma_sync<Config::kType>(sums_[i + chain][j], a, columns[j][word], columns[j][word + 1]);
+          }
         }
       }
     }

@@ -20,38 +20,39 @@ class SkinnyWeights {
   static constexpr int kOctetWords = kOctet * sizeof(Element) / 4;
   using Octet = unsigned[kOctetWords];
 
-  /// Starts copying `count` steps of a panel, from `first` on. A panel past the last repeats that one.
+  /// Starts copying `count` steps of `kPanels` panels, from step `first` on. A panel past the last repeats that one.
+  template <int kPanels>
   static STEPPE_DEVICE void copy(const SkinnyProblem& p, const SkinnyWeight& weight, int panel, int first, int count,
                                  char* to) {
     if constexpr (Config::kStorage == SkinnyStorage::kCodes) {
-      copy_codes(p, weight, min(panel, (weight.n - 1) / kPanelColumns), first, count, to);
+      constexpr int kLanes = kWarpSize / kPanels;
+      const unsigned own = lane() / kLanes;
+      copy_codes<kLanes>(p, weight, min(panel + own, (weight.n - 1U) / kPanelColumns), first, count,
+                         to + own * p.panel_bytes);
     } else {
+      static_assert(kPanels == 1);
       copy_floats(p, weight, panel, first, count, to);
     }
   }
 
-  /// The thread's octets of a step in a panel that `copy` has filled.
-  static STEPPE_DEVICE void read(const SkinnyProblem& p, const char* panel, int step, Octet (&octets)[kRounds]) {
+  /// The thread's octet for one round of a step, from where that step's weights and scales lie.
+  static STEPPE_DEVICE void read(const char* weights, const char* scales, int round, int zero_point, Octet& octet) {
     if constexpr (Config::kStorage == SkinnyStorage::kCodes) {
-      constexpr int kWords = Config::kBits / 2;
+      constexpr int kWords = kOctet / kCodesPerWord, kCount = Config::kHasZeroPoints ? 2 : 1;
       const auto codes =
-          load<kWords, false>(reinterpret_cast<const unsigned*>(panel + step * kWeightBytes) + lane() * kWords);
-      const auto* scales = reinterpret_cast<const Scale*>(panel + p.depth * kWeightBytes + step * kScaleBytes);
-#pragma unroll
-      for (int round = 0; round < kRounds; ++round) {
-        constexpr int kCount = Config::kHasZeroPoints ? 2 : 1;
-        const int block = (4 * round + lane() % 4) * kOctet * Config::kBlocksPerStep / kQuantizedStepK;
-        const auto scale = load<kCount, false>(scales + (block * kPanelColumns + lane() / 4) * kCount);
-        dequantize(codes.words + round * kWords / kRounds, scale, p.zero_point, octets[round]);
-      }
+          load<kWords, false>(reinterpret_cast<const unsigned*>(weights) + (round * kWarpSize + lane()) * kWords);
+      const unsigned block = (4 * round + lane() % 4) * kOctet * Config::kBlocksPerStep / kQuantizedStepK;
+      const auto scale =
+          load<kCount, false>(reinterpret_cast<const Scale*>(scales) + (block * kPanelColumns + lane() / 4) * kCount);
+      dequantize(codes.words, scale, zero_point, octet);
     } else {
-      const char* column = panel + step * kWeightBytes + lane() / 4 * kFloatStepBytes;
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int vector = kRounds == 2 ? 4 * i + lane() % 4 : lane() % 4 * 2 + i;
-        const auto words = load<4, false>(reinterpret_cast<const unsigned*>(column + swizzled(vector, lane() / 4)));
+      for (int done = 0; done < kOctetWords; done += 4) {
+        const int vector = kRounds == 2 ? 4 * round + lane() % 4 : lane() % 4 * 2 + done / 4;
+        const char* from = weights + lane() / 4 * kFloatStepBytes + swizzled(vector, lane() / 4);
+        const auto words = load<4, false>(reinterpret_cast<const unsigned*>(from));
 #pragma unroll
-        for (int j = 0; j < 4; ++j) octets[i % kRounds][i / kRounds * 4 + j] = words.words[j];
+        for (int j = 0; j < 4; ++j) octet[done + j] = words.words[j];
       }
     }
   }
@@ -59,7 +60,7 @@ class SkinnyWeights {
  private:
   static constexpr int kCodesPerWord = Config::kBits == 0 ? 1 : 32 / Config::kBits;
 
-  static STEPPE_DEVICE int lane() { return threadIdx.x % kWarpSize; }
+  static STEPPE_DEVICE unsigned lane() { return threadIdx.x % kWarpSize; }
 
   /// Where a vector lies in its column's step, so that two columns are read from different banks.
   static STEPPE_DEVICE int swizzled(int vector, int column) {
@@ -76,7 +77,7 @@ class SkinnyWeights {
     const char* from[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const unsigned column = min(panel * kPanelColumns + 4 * i + lane() / 8, weight.n - 1);
+      const unsigned column = min(panel * kPanelColumns + 4 * i + lane() / 8, weight.n - 1U);
       const unsigned place =
           column / (4 * kLanes) * (4 * kLanes) + column % kLanes / 2 * 8 + column / kLanes % 4 * 2 + column % 2;
       from[i] = weight.data + static_cast<long long>(first) * step_bytes +
@@ -95,19 +96,20 @@ class SkinnyWeights {
     }
   }
 
+  /// `kLanes` neighbours take the panel.
+  template <int kLanes>
   static STEPPE_DEVICE void copy_codes(const SkinnyProblem& p, const SkinnyWeight& weight, int panel, int first,
                                        int count, char* to) {
-    constexpr int kWarpBytes = kWarpSize * kVectorBytes;
+    const unsigned own = lane() % kLanes * kVectorBytes;
     const char* codes = weight.data + (static_cast<long long>(panel) * p.steps + first) * kWeightBytes;
 #pragma unroll 1
-    for (int at = lane() * kVectorBytes; at < count * kWeightBytes; at += kWarpBytes)
-      cp_async(to + at, codes + at, true);
-    const char* scales = weight.scales + static_cast<long long>(panel) * weight.pitch;
+    for (unsigned at = own; at < count * kWeightBytes; at += kLanes * kVectorBytes) cp_async(to + at, codes + at, true);
+    const char* scales = weight.scales + panel * weight.pitch;
     to += p.depth * kWeightBytes;
 #pragma unroll 1
-    for (unsigned at = lane() * kVectorBytes; at < count * kScaleBytes; at += kWarpBytes) {
+    for (unsigned at = own; at < count * kScaleBytes; at += kLanes * kVectorBytes) {
       const int block = divide_natural(static_cast<int>(first + at / kScaleBytes), p.steps_per_block);
-      cp_async(to + at, scales + block * kScaleBytes + at % kScaleBytes, true);
+      cp_async(to + at, scales + (block * kScaleBytes + at % kScaleBytes), true);
     }
   }
 
