@@ -21,7 +21,7 @@ def feed_of(heads, queries, keys, size):
 
 
 @pytest.mark.parametrize(
-    ("heads", "queries", "keys", "is_split"), [(2, 1, 1500, True), (2, 70, 1000, False), (100, 1, 1024, False)]
+    ("heads", "queries", "keys", "is_split"), [(2, 9, 1500, True), (2, 70, 1000, False), (100, 1, 1024, False)]
 )
 @pytest.mark.parametrize("precision", ["tf32", "fp32"])
 def test_only_few_blocks_with_many_keys_are_split(

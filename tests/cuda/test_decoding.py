@@ -43,6 +43,7 @@ def test_a_few_queries_attend_to_a_cache(dtype, group, size, gpu, tmp_path):
         if any("FMA" in str(launch) for launch in launches):
             pytest.skip("Turing has no tensor cores for float32")
         assert any("decoding" in str(launch) for launch in launches)
+        assert keys < 2400 or sum(launch["kind"] == "attention" for launch in launches) == 2
         assert np.abs(got - expected).max() <= 4e-3 * np.abs(expected).max()
 
 
@@ -78,10 +79,10 @@ def test_a_scatter_bound_over_its_input(mode, reads_past, device):
 
 def test_pasts_are_copied_in_one_launch(gpu, tmp_path):
     model = model_from_text("""g (float[3,P,4] a, float[3,P,4] b, float[3,N,4] x) => (longer_a, longer_b) {
-        y = Neg(x)  longer_a = Concat<axis=1>(a, y)  longer_b = Concat<axis=1>(b, y) }""")
+        y = Sin(x)  longer_a = Concat<axis=1>(a, y)  longer_b = Concat<axis=1>(b, y) }""")
     feed = {name: random_array((3, length, 4), seed=ord(name)) for name, length in (("a", 401), ("b", 401), ("x", 2))}
     outputs, launches = traced(model, feed, gpu, "tf32", tmp_path)
-    assert_close(outputs, onnxruntime_outputs(model, feed), 0, 0)
+    assert_close(outputs, onnxruntime_outputs(model, feed))
     assert sum(launch["grid"] == "2x2x1" for launch in launches) == 1
 
 

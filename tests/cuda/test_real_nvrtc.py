@@ -57,8 +57,9 @@ g (float[1,128] x, float[1,P,128] past, int64[1] start, float[2,P,8] first, floa
     scores = MatMul(query, keys)
     shares = Softmax(scores)
     y = MatMul(shares, present)
-    longer_first = Concat<axis=1>(first, more)
-    longer_second = Concat<axis=1>(second, more)
+    wave = Sin(more)
+    longer_first = Concat<axis=1>(first, wave)
+    longer_second = Concat<axis=1>(second, wave)
 }"""
 
 

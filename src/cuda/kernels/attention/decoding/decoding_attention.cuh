@@ -240,11 +240,10 @@ class DecodingAttention {
     if (lane() % 4 == 0) store(row + kValueSize, {peak_, total_});
   }
 
-  /// Four values of a row, from up to `kMost` partial results in their order.
-  template <int kMost>
+  /// Four values of a row, from some partial results in their order.
   static STEPPE_DEVICE Partial merge(int first_part, int parts, int row, int quad) {
     const auto* first = reinterpret_cast<const float*>(partial_at(first_part, row));
-    constexpr int kPitch = kDecodingRows * kRowBytes / 4;
+    constexpr int kMost = kLayout.most_warps(), kPitch = kDecodingRows * kRowBytes / 4;
     Vector<float, 2> statistics[kMost];
     Partial merged{{}, minus_infinity(), 0.F};
 #pragma unroll
@@ -305,7 +304,7 @@ class DecodingAttention {
 #pragma unroll 1
     for (int item = threadIdx.x; item < rows_ * kQuads; item += blockDim.x) {
       const int row = item / kQuads, quad = item % kQuads;
-      const Partial own = merge<kMostDecodingWarps>(d_.cluster.value, warps(), row, quad);
+      const Partial own = merge(d_.cluster.value, warps(), row, quad);
       const unsigned to = address_in_peer(shared_address(partial_at(rank_, row)), 0);
       store_to_peer(to + quad * kVectorBytes, own.values[0], own.values[1], own.values[2], own.values[3], full);
       if (quad == 0) store_to_peer(to + kQuads * kVectorBytes, own.peak, own.total, 0.F, 0.F, full);
@@ -321,7 +320,7 @@ class DecodingAttention {
 #pragma unroll 1
     for (int item = threadIdx.x; item < rows_ * kQuads; item += blockDim.x) {
       const int row = item / kQuads, quad = item % kQuads;
-      finish(merge<kMostDecodingWarps>(is_alone ? 1 : 0, is_alone ? warps() : d_.cluster.value, row, quad), row, quad);
+      finish(merge(is_alone ? 1 : 0, is_alone ? warps() : d_.cluster.value, row, quad), row, quad);
     }
   }
 

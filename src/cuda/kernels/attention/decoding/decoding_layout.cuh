@@ -7,7 +7,6 @@ namespace steppe {
 
 /// A block's rows are the queries of all the heads that share its keys, or so many of those.
 constexpr int kDecodingRows = 8;
-constexpr int kMostDecodingWarps = 12;
 
 struct DecodingProblem {
   /// The heads that share their keys and values. They are neighbours in the batch.
@@ -30,6 +29,8 @@ struct DecodingLayout {
     const int fitting = 8192 / ((head_size + value_size) * element_bytes);
     return fitting >= 32 ? 32 : fitting >= 16 || element_bytes == 2 ? 16 : 8;
   }
+  /// As many as the registers allow, and at least as many as a cluster has blocks.
+  constexpr int most_warps() const { return head_size + value_size > 128 ? 8 : 12; }
   constexpr int row_bytes() const { return value_size * 4 + kVectorBytes; }
   constexpr int shared_bytes(int warps, int cluster) const {
     return kVectorBytes + (cluster + warps) * kDecodingRows * row_bytes();

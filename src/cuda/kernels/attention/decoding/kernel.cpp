@@ -36,7 +36,7 @@ class DecodingKernel final : public AttentionKernel {
     const int source =
         routine.add_variant("decoding_attention.cuh",
                             "AttentionProblem problem;\n  AttentionOperands operands;\n  DecodingProblem decoding;",
-                            fmt::format("{}, 1", kMostDecodingWarps * kWarpSize),
+                            fmt::format("{}, 1", layout_.most_warps() * kWarpSize),
                             fmt::format("  DecodingAttention<Traits, {}>(args).run();\n", plan.count_buffer < 0));
     variants.push_back({.source = source, .tile_m = kDecodingRows});
   }
@@ -82,18 +82,19 @@ class DecodingKernel final : public AttentionKernel {
     s.items = routine_.batch(frame) / group_ * s.row_tiles;
     const std::int64_t tiles = divide_up(keys, layout_.tile_keys());
     const std::int64_t room = std::max<std::int64_t>(card.multiprocessors / s.items, 1);
-    if (card.uses_sm90_kernels && tiles > kMostDecodingWarps) {
-      const auto wanted = std::bit_ceil(static_cast<std::uint64_t>(divide_up(tiles, kMostDecodingWarps / 2)));
+    if (card.uses_sm90_kernels && tiles > layout_.most_warps()) {
+      const auto wanted = std::bit_ceil(static_cast<std::uint64_t>(divide_up(tiles, layout_.most_warps() / 2)));
       s.cluster = static_cast<int>(
           std::min(wanted, std::bit_floor<std::uint64_t>(std::min<std::int64_t>(room, card.max_cluster_blocks))));
     }
-    const std::int64_t splits = std::min({room, routine_.most_splits(frame), divide_up(tiles, kMostDecodingWarps / 2)});
-    if (tiles > s.cluster * kMostDecodingWarps * kMostTilesOfClusteredWarp && splits > s.cluster) {
+    const std::int64_t splits =
+        std::min({room, routine_.most_splits(frame), divide_up(tiles, layout_.most_warps() / 2)});
+    if (tiles > s.cluster * layout_.most_warps() * kMostTilesOfClusteredWarp && splits > s.cluster) {
       s.cluster = 1;
       s.split_keys = divide_up(keys, splits * kSplitKeysMultiple) * kSplitKeysMultiple;
     }
     const std::int64_t own = divide_up(divide_up(s.split_keys, layout_.tile_keys()), s.cluster);
-    s.warps = static_cast<int>(divide_up(own, divide_up(own, kMostDecodingWarps)));
+    s.warps = static_cast<int>(divide_up(own, divide_up(own, layout_.most_warps())));
     return s;
   }
 
