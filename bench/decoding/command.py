@@ -25,7 +25,7 @@ from bench.race.engine import Binding
 from examples import generate
 
 GENERAL_KERNELS = {"STEPPE_WIDEN_WEIGHTS": "1", "STEPPE_NO_DECODING_KERNELS": "1"}
-# Two orders of float16 sums over some thirty layers differ by about a fifth of this.
+# For the roundings of float16 over thirty layers.
 MOST_ERROR = 0.02
 PROMPT = list(range(1, 17))
 

@@ -79,12 +79,13 @@ def qwen(in_four_bits: bool) -> onnx.ModelProto:
     for tensor in recipes.tensors(graph):
         if not tensor.doc_string:
             continue
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)  # The exporter has widened some weights.
         if in_four_bits and (node := products.get(tensor.name)):
             depth, columns = tensor.dims
             shape = columns, depth // generate.BLOCK
             codes = source.generator.integers(0, 256, (*shape, generate.BLOCK // 2), np.uint8)
             tensor.CopyFrom(numpy_helper.from_array(codes, tensor.name))
-            packed.append(numpy_helper.from_array(source.draw(*shape) / 4, f"{tensor.name}.scales"))
+            packed.append(numpy_helper.from_array((source.draw(*shape) / 4).astype(dtype), f"{tensor.name}.scales"))
             attributes: dict[str, Any] = {"K": depth, "N": columns, "bits": 4, "block_size": generate.BLOCK}
             inputs = [*node.input, packed[-1].name]
             node.CopyFrom(
@@ -94,7 +95,7 @@ def qwen(in_four_bits: bool) -> onnx.ModelProto:
             )
         else:
             values = source.draw(*tensor.dims)
-            tensor.raw_data = (values + 1 if "norm" in tensor.name else values).tobytes()
+            tensor.raw_data = (values + 1 if "norm" in tensor.name else values).astype(dtype).tobytes()
     graph.initializer.extend(packed)
     model.opset_import.append(helper.make_opsetid(generate.CONTRIB, 1))
     return model

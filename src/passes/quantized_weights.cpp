@@ -226,8 +226,9 @@ class Splitter {
 
 bool is_from_bytes(Value x, int steps) {
   if (is_byte(x.dtype())) return true;
-  const bool passes =
-      x->is<prim::View, prim::Reshape>() || x->is_map(MapOp::kCast) || x->is_map(MapOp::kMul) || x->is_map(MapOp::kSub);
+  // A norm of a quantised table's rows scales them too, but not by a constant.
+  const bool is_affine = (x->is_map(MapOp::kMul) || x->is_map(MapOp::kSub)) && x->inputs[1]->is_constant;
+  const bool passes = is_affine || x->is<prim::View, prim::Reshape>() || x->is_map(MapOp::kCast);
   return passes && steps < kMostSteps && is_from_bytes(x->inputs[0], steps + 1);
 }
 

@@ -207,10 +207,12 @@ Value appended_to_cache(Builder& b, Value past, Value fresh, Value kept, const D
     b.require(equal(past.dim(axis), fresh.dim(axis)), "the cache has extent {} on axis {}, but needs {}.",
               {past.dim(axis), axis, fresh.dim(axis)});
   }
-  past = b.relabel(past, {fresh.dim(0), fresh.dim(1), past.dim(2), fresh.dim(3)});
-  const Shape shape{fresh.dim(0), fresh.dim(1), max(past.dim(2), total), fresh.dim(3)};
-  return b.add(prim::CacheUpdate{.axis = 2, .cleared_end = total}, {past, fresh, b.cast(kept, DType::kInt64)},
-               past.dtype(), shape);
+  const Dim batch = b.require_equal(fresh.dim(0), kept.dim(0), "there are {} sequences, but {} lengths.");
+  const auto with_places = [&](const Dim& places) { return Shape{batch, fresh.dim(1), places, fresh.dim(3)}; };
+  const Values inputs{b.relabel(past, with_places(past.dim(2))), b.relabel(fresh, with_places(fresh.dim(2))),
+                      b.cast(kept, DType::kInt64)};
+  return b.add(prim::CacheUpdate{.axis = 2, .cleared_end = total}, inputs, past.dtype(),
+               with_places(max(past.dim(2), total)));
 }
 
 /// Null, or for each head a score that takes part in the softmax, but has no value.
