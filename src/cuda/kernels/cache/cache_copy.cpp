@@ -17,7 +17,8 @@ class CopyRoutine final : public MergedRoutine {
     pitch_ = want(copy.pitch);
     for (const int index : kernels) {
       const Kernel& kernel = plan.kernels[index];
-      places_.emplace_back(want_operand(plan, plan.placements.at(kernel.root)), want_operand(plan, kernel.stores[0]));
+      const Operand from = want_operand(plan, plan.placements.at(kernel.root));
+      places_.emplace_back(from, want_operand(plan, kernel.stores[0]));
       signature.buffers.back().written = true;
     }
     add_source({.header = "cache_copy.cuh",
