@@ -1,11 +1,13 @@
 """A token at a time: attention over a cache, caches that are updated in place, and graphs for growing lengths."""
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import steppe
 from bench import agree
 from bench.decoding import models
+from examples import generate
 from launches import traced
 from support import assert_close, model_from_text, onnxruntime_outputs, open_session, random_array, wait_for_graphs
 
@@ -77,11 +79,12 @@ def test_a_scatter_bound_over_its_input(mode, reads_past, device):
         assert_close(binding.copy_outputs_to_cpu(), [expected, expected - past if reads_past else -expected], 0, 0)
 
 
-def test_pasts_are_copied_in_one_launch(gpu, tmp_path):
+@pytest.mark.parametrize("device", ["cuda"])
+def test_pasts_are_copied_in_one_launch(device, tmp_path):
     model = model_from_text("""g (float[3,P,4] a, float[3,P,4] b, float[3,N,4] x) => (longer_a, longer_b) {
         y = Sin(x)  longer_a = Concat<axis=1>(a, y)  longer_b = Concat<axis=1>(b, y) }""")
     feed = {name: random_array((3, length, 4), seed=ord(name)) for name, length in (("a", 401), ("b", 401), ("x", 2))}
-    outputs, launches = traced(model, feed, gpu, "tf32", tmp_path)
+    outputs, launches = traced(model, feed, device, "tf32", tmp_path)
     assert_close(outputs, onnxruntime_outputs(model, feed))
     assert sum(launch["grid"] == "2x2x1" for launch in launches) == 1
 
@@ -101,6 +104,12 @@ def test_a_layer_takes_six_launches_for_a_token(llama, device, tmp_path):
         attentions = [i for i, launch in enumerate(launches) if launch["kind"] == "attention"]
         assert np.diff(attentions).tolist() == [6]
     assert agree.relative_error(outputs, onnxruntime_outputs(llama, feed)) < 5e-3
+
+
+def test_the_example_generates_onnx_runtimes_tokens(llama, device):
+    peer = onnxruntime.InferenceSession(llama.SerializeToString(), providers=["CPUExecutionProvider"])
+    expected = list(generate.greedy_tokens(peer, "cpu", [3, 1], 4, onnxruntime))
+    assert list(generate.greedy_tokens(open_session(llama, device, "tf32"), device, [3, 1], 4)) == expected
 
 
 @pytest.mark.parametrize("device", ["cuda"])

@@ -47,11 +47,9 @@ class CacheRoutine final : public MergedRoutine {
     std::string body;
     for (std::size_t i = 0; i < kernels.size(); ++i) {
       support += add_part(plan, plan.kernels[kernels[i]], may_be_in_place[i]);
-      body = fmt::format(
-                 "  if (blockIdx.x >= args.problem.parts[{0}].first_block)\n"
-                 "    return update_cache<First{0}, Store{0}>(args, args.problem.parts[{0}]);\n",
-                 i) +
-             body;
+      body.insert(0, fmt::format("  if (blockIdx.x >= args.problem.parts[{0}].first_block)\n"
+                                 "    return update_cache<First{0}, Store{0}>(args, args.problem.parts[{0}]);\n",
+                                 i));
     }
     add_source({.header = "cache_update.cuh",
                 .members = "CacheProblem problem;",

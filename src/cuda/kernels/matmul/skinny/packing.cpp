@@ -34,7 +34,8 @@ Value packed_codes(Value codes, int bits) {
   Value words;
   for (int i = 0; i < per_word; ++i) {
     const Value code = b.cast(b.slice(ordered, 6, i, 1), DType::kUint32);
-    const Value placed = b.map(MapOp::kShiftLeft, {code, b.scalar(DType::kUint32, i / 2 * bits + i % 2 * 16)});
+    const int shift = i / 2 * bits + i % 2 * 16;
+    const Value placed = b.map(MapOp::kShiftLeft, {code, b.scalar(DType::kUint32, shift)});
     words = words ? b.map(MapOp::kOr, {words, placed}) : placed;
   }
   return row_major(words);
