@@ -17,6 +17,8 @@ struct Destination {
   Device device;
   std::optional<Tensor> into;
   std::string name;
+  /// In place of `into`: the memory of this input is the destination. The run may use it if that is safe.
+  std::optional<int> over_input;
   /// For a GPU's run only. The memory that it gives may overlap an input.
   const decltype(OutputRequest::allocate)* allocate = nullptr;
 };

@@ -159,6 +159,8 @@ std::vector<bool> find_narrowable(const Graph& graph, const std::vector<Values>&
         if (user->is<prim::Attention>() &&
             std::count(user->inputs.begin() + prim::Attention::kScores, user->inputs.end(), value) != 0)
           leads[node->id] = false;
+        if (user->is<prim::QuantizedMatMul>() && user->inputs[prim::QuantizedMatMul::kScales] == value)
+          leads[node->id] = false;
         continue;
       }
       const bool is_box = user->is<prim::RoiAlign>() && user->inputs[prim::RoiAlign::kBoxes] == value;

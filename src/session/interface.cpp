@@ -143,17 +143,29 @@ Routes Interface::route(const std::vector<OutputRequest>& requests, const Feed& 
     const Device device = request.into ? request.into->device() : request.device;
     require_reachable("output", request.name, device);
     // A recurrent model's state is often bound as both an input and an output.
-    bool in_place = false;
+    int overlaps = 0;
+    std::optional<int> over_input;
     if (request.into) {
       for (std::size_t i = 0; i < routes.outputs.size(); ++i) require_apart(request, requests[i]);
-      for (const Tensor& input : feed.tensors) in_place = in_place || overlap(*request.into, input);
+      for (int i = 0; i < feed.tensors.size(); ++i) {
+        const Tensor& input = feed.tensors[i];
+        if (!overlap(*request.into, input)) continue;
+        const bool is_same = input.data() == request.into->data() && input.dtype() == request.into->dtype() &&
+                             input.shape() == request.into->shape();
+        over_input = ++overlaps == 1 && is_same ? std::optional(i) : std::nullopt;
+      }
     }
+    const bool in_place = overlaps > 0;
     Destination& destination = routes.destinations[found->second];
     const bool allocates = request.allocate && !request.into;
     routes.has_copies = routes.has_copies || in_place || destination.wanted || (allocates && !device.is_cuda());
     if (!destination.wanted) {
-      destination = {true, device, in_place ? std::nullopt : request.into, request.name,
-                     allocates && device.is_cuda() ? &request.allocate : nullptr};
+      destination = {.wanted = true,
+                     .device = device,
+                     .into = in_place ? std::nullopt : request.into,
+                     .name = request.name,
+                     .over_input = over_input,
+                     .allocate = allocates && device.is_cuda() ? &request.allocate : nullptr};
     }
     routes.outputs.push_back(found->second);
   }
@@ -219,7 +231,8 @@ std::vector<Tensor> deliver(const std::vector<OutputRequest>& requests, const Ro
     if (request.into) {
       answers.push_back(request.into->data() == result.data() ? *request.into : transfer(result, request));
     } else if (request.allocate && routes.destinations[output].allocate != &request.allocate) {
-      const Destination destination{true, request.device, std::nullopt, request.name, &request.allocate};
+      const Destination destination{
+          .wanted = true, .device = request.device, .name = request.name, .allocate = &request.allocate};
       answers.push_back(
           transfer(result, {request.name, request.device, allocate_for(destination, result.dtype(), result.shape())}));
     } else {

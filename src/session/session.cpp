@@ -91,7 +91,7 @@ SessionStats Session::stats() const { return state_->plans.stats(); }
 std::vector<Tensor> Session::run(const std::vector<NamedTensor>& inputs) const {
   if (device().is_cuda()) cuda::require_not_forked();
   Feed feed = state_->interface.arrange(inputs);
-  return state_->plans.run(std::move(feed.assumptions), std::move(feed.tensors), state_->interface.all_to_host());
+  return state_->plans.run(feed.assumptions, std::move(feed.tensors), state_->interface.all_to_host());
 }
 
 std::vector<Tensor> Session::run(const std::vector<NamedTensor>& inputs,
@@ -99,8 +99,7 @@ std::vector<Tensor> Session::run(const std::vector<NamedTensor>& inputs,
   if (device().is_cuda()) cuda::require_not_forked();
   Feed feed = state_->interface.arrange(inputs);
   const Routes routes = state_->interface.route(outputs, feed);
-  return deliver(outputs, routes,
-                 state_->plans.run(std::move(feed.assumptions), std::move(feed.tensors), routes.destinations));
+  return deliver(outputs, routes, state_->plans.run(feed.assumptions, std::move(feed.tensors), routes.destinations));
 }
 
 EnqueuedRun Session::enqueue(const std::vector<NamedTensor>& inputs, void* stream) const {
@@ -118,8 +117,7 @@ EnqueuedRun Session::enqueue(const std::vector<NamedTensor>& inputs, const std::
   const auto answer = [&](std::vector<Tensor> results, const Transfer& transfer) {
     return deliver(outputs, routes, std::move(results), transfer);
   };
-  return state_->plans.enqueue(std::move(feed.assumptions), std::move(feed.tensors), routes.destinations,
-                               {stream, answer});
+  return state_->plans.enqueue(feed.assumptions, std::move(feed.tensors), routes.destinations, {stream, answer});
 }
 
 bool RunHandle::is_done() const { return state_ == nullptr || state_->is_done(); }

@@ -212,7 +212,7 @@ def test_a_bias_for_each_head_joined_to_a_mask(gpu, spelling, precision, sizes, 
     if is_emulated(gpu) and gpu != "cuda:0":
         pytest.skip("not in an emulated GPU's sample")
     call = attention(lambda scores: op("Add", scores, BIASED[spelling]))
-    check(call, [biased_operands(*sizes)], gpu, monkeypatch, precision)
+    check(call, [biased_operands(*sizes), biased_operands(*sizes, queries=3, keys=77)], gpu, monkeypatch, precision)
 
 
 @pytest.mark.parametrize("spelling", BIASED)

@@ -62,7 +62,8 @@ void* RunIo::place_output(int buffer, std::size_t bytes) {
   if (has_shape) make_result(index);
   has_counted_output_ = has_counted_output_ || !has_shape;
   void* address = has_shape && kernels_can_write(index) ? results_[index].data() : take_io_buffer(bytes);
-  if (context_.loaded.settings.poisons_memory) context_.stream.poison(address, bytes);
+  if (context_.loaded.settings.poisons_memory && !destinations_[index].over_input)
+    context_.stream.poison(address, bytes);
   return address;
 }
 
@@ -73,7 +74,11 @@ void RunIo::make_result(int index) {
   const DType dtype = plan_.buffers[plan_.output_buffers[index]].dtype;
   const std::vector<std::int64_t> shape = context_.frame.values.all(plan_.output_shapes[index]);
   require_fit(destination, dtype, shape);
-  if (destination.into) {
+  const Tensor* past = destination.over_input ? &(*inputs_)[*destination.over_input] : nullptr;
+  if (past != nullptr && context_.loaded.overwritable_inputs[index] == destination.over_input &&
+      kernels_can_use(*past) && past->shape() == shape) {
+    results_[index] = *past;
+  } else if (destination.into) {
     results_[index] = *destination.into;
   } else {
     results_[index] =

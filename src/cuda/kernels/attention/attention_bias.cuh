@@ -6,6 +6,16 @@
 
 namespace steppe {
 
+/// A key past the last has that one's.
+template <class Traits>
+STEPPE_DEVICE float bias_at(const typename Traits::Arguments& args, int batch, int query, int key) {
+  const unsigned own = min(key, args.problem.keys - 1);
+  const int position = own / kBiasGroup * kBiasGroup + own % 8 / 2 * kBiasLanes + own % kBiasGroup / 8 * 2 + own % 2;
+  float bias[1];
+  evaluate<typename Traits::BiasElements>(args, batch, query, position, bias);
+  return bias[0];
+}
+
 /// `Layout` is the softmax's. `query` is the thread's first row, and `key` the tile's first key.
 template <class Traits, int kRows, int kTileN, class Layout>
 class AttentionBias {
@@ -37,12 +47,8 @@ class AttentionBias {
     } else {
 #pragma unroll
       for (int n = 0; n < kRows * kTileN / Layout::kLanesPerRow; ++n) {
-        const unsigned own = min(key + Layout::own_key() + Layout::key_offset(n / kRows), args.problem.keys - 1);
-        const int position =
-            own / kBiasGroup * kBiasGroup + own % 8 / 2 * kBiasLanes + own % kBiasGroup / 8 * 2 + own % 2;
-        float bias[1];
-        evaluate<typename Traits::BiasElements>(args, batch, row(args, query, n % kRows), position, bias);
-        visit(n % kRows, n / kRows, bias[0]);
+        const int own = key + Layout::own_key() + Layout::key_offset(n / kRows);
+        visit(n % kRows, n / kRows, bias_at<Traits>(args, batch, row(args, query, n % kRows), own));
       }
     }
   }

@@ -10,6 +10,7 @@
 #include "cuda/kernels/matmul/sm80/cost.h"
 #include "cuda/kernels/matmul/sm80/loaders.h"
 #include "ir/plain_views.h"
+#include "ir/stored_order.h"
 
 namespace steppe::cuda {
 namespace sm80 {
@@ -182,13 +183,42 @@ class MatmulRoutine final : public GeneratedRoutine {
   std::vector<int> variants_;
 };
 
+bool lies_along(Value x, int axis) {
+  const auto order = stored_order(x);
+  return (order ? order->back() : x.rank() - 1) == axis;
+}
+
+/// Whether a run computes both operands, one of them is not K-major, and each is read for several tiles of the other.
+/// The kernel would transpose it element by element each time, as for xᵀ x.
+bool repays_copies(const MatrixWork& work) {
+  constexpr std::int64_t kLeastLines = 128;
+  const bool are_k_major = lies_along(work.x, work.x.rank() - 1) && lies_along(work.weight, work.weight.rank() - 2);
+  const Dim rows = work.weight.rank() == 2 ? product(Shape(work.shape.begin(), work.shape.end() - 1)) : work.x.dim(-2);
+  return !are_k_major && !work.weight->is_constant && !work.x.dim(-1).has(Origin::kCount) &&
+         std::min({rows.range().high, work.weight.dim(-1).range().high, work.x.dim(-1).range().high}) >= kLeastLines;
+}
+
+/// `x` with its last axis innermost, and padded to whole vectors.
+Value in_whole_vectors(Value x, const OperandTraits& operand) {
+  Shape after(x.rank(), 0);
+  after.back() = round_up(x.dim(-1), operand.lanes()) - x.dim(-1);
+  if (after.back() == 0 && lies_along(x, x.rank() - 1)) return x;
+  const Value padded = plain_pad(x, Shape(x.rank(), 0), after, builder_of(x).scalar(x.dtype(), 0));
+  return builder_of(x).add(prim::Stored{}, {padded}, x.dtype(), padded.shape());
+}
+
 class Family final : public FamilyOf<MatmulRoutine, MatrixFamily> {
   int launches_of(const Node& head) const override { return Extents(head).may_split() ? 2 : 1; }
   Expr scratch_bytes(const Node& head) const override { return Extents(head).scratch_bytes; }
 
   Value lower_matmul(const MatrixWork& work, const prim::MatMul& product, const OperandTraits& operand,
-                     bool /*may_store_x*/) const override {
+                     bool may_store_x) const override {
     Builder& b = builder_of(work.x);
+    if (may_store_x && operand.uses_tensor_cores() && repays_copies(work)) {
+      const Value columns = b.move_axis(work.weight, work.weight.rank() - 1, work.weight.rank() - 2);
+      const Value weight = b.move_axis(in_whole_vectors(columns, operand), columns.rank() - 1, columns.rank() - 2);
+      return b.add(product, {in_whole_vectors(work.x, operand), weight}, work.x.dtype(), work.shape);
+    }
     Value weight = work.weight;
     if (weight->is_constant) {
       // Tensor cores take vectors along K, and plain multiply-adds along N, if those are whole.
