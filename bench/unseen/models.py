@@ -71,6 +71,26 @@ def t5_large_encoder(toy: bool) -> Made:
     return on_padded_tokens(T5EncoderModel(config), *((2, 16) if toy else (16, 512)))
 
 
+def beit_large(toy: bool) -> Made:
+    """BEiT-large for pictures of 384 pixels: 577 tokens, and a relative bias in each layer."""
+    from transformers import BeitConfig, BeitModel
+
+    side = 64 if toy else 384
+    config = BeitConfig(
+        hidden_size=1024,
+        intermediate_size=4096,
+        num_attention_heads=16,
+        num_hidden_layers=1 if toy else 8,
+        image_size=side,
+        use_relative_position_bias=True,
+    )
+    model = BeitModel(config)
+    for name, table in model.named_parameters():
+        if "relative_position_bias" in name:  # They start as zeros.
+            nn.init.normal_(table)
+    return on_one_input(model, (2 if toy else 16, 3, side, side), lambda m, x: m(x).last_hidden_state)
+
+
 def llama_prefill(toy: bool) -> Made:
     """Llama 3.2 3B's layers, with grouped heads of 128. It returns the last token's logits and the key-value cache."""
     from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
@@ -96,5 +116,5 @@ def llama_prefill(toy: bool) -> Made:
 
 
 MODELS: dict[str, Callable[[bool], Made]] = {
-    make.__name__: make for make in (modernbert_long, dinov2_518, dit_xl, t5_large_encoder, llama_prefill)
+    make.__name__: make for make in (modernbert_long, dinov2_518, dit_xl, t5_large_encoder, beit_large, llama_prefill)
 }

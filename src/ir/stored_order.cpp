@@ -57,6 +57,16 @@ std::optional<Axes> stored_order(Value x) {
   return order;
 }
 
+bool are_scores(Value x) {
+  constexpr int kMostSteps = 8;
+  for (int step = 0; step < kMostSteps && x->is<prim::Map, prim::Reshape>(); ++step) {
+    const auto whole = std::ranges::find(x->inputs, x.size(), &Value::size);
+    x = whole != x->inputs.end() ? *whole : x->inputs[0];
+  }
+  return x->is<prim::MatMul>() && x.rank() >= 3 && !x->inputs[prim::MatMul::kB]->is_constant &&
+         x->inputs[prim::MatMul::kA].dim(-1).is_constant();
+}
+
 std::optional<Axes> leading_order(const Values& operands, const Shape& shape) {
   const auto weight = [&](Value x) {
     const auto* view = x->as<prim::View>();
@@ -65,7 +75,8 @@ std::optional<Axes> leading_order(const Values& operands, const Shape& shape) {
       const bool repeats = view != nullptr && view->axes[axis].source < 0;
       if (shape[axis] != 1 && x.dim(axis) != 1 && !repeats) ++full_axes;
     }
-    return std::tuple(!x->is<prim::Known>(), full_axes, !x->is_constant, (view != nullptr ? x->inputs[0] : x)->id);
+    return std::tuple(!x->is<prim::Known>(), full_axes, !x->is_constant, are_scores(x),
+                      (view != nullptr ? x->inputs[0] : x)->id);
   };
   return stored_order(
       *std::max_element(operands.begin(), operands.end(), [&](Value a, Value b) { return weight(a) < weight(b); }));

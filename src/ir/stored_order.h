@@ -13,7 +13,11 @@ namespace steppe {
 /// The axes of `x` from outermost to innermost in memory, unless that is their own order.
 std::optional<Axes> stored_order(Value x);
 
+/// Whether it could be an attention's scores: a few maps of a stack of products of two computed operands.
+bool are_scores(Value x);
+
 /// The stored order of the operand that should decide it: the latest that is computed in a run and has all of `shape`.
+/// Scores come first, since attention is fused only if their heads stay outside their matrices.
 std::optional<Axes> leading_order(const Values& operands, const Shape& shape);
 
 template <class T>

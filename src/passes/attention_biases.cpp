@@ -5,6 +5,8 @@
 #include <optional>
 #include <span>
 
+#include "ir/stored_order.h"
+
 namespace steppe {
 namespace {
 
@@ -28,11 +30,6 @@ bool reads_table(Value x, int depth = kMaxSearchDepth) {
 bool is_bias(Value x, const Shape& shape) {
   return x.rank() >= 3 && x.dim(-3).known_factor() > 1 && x.dim(-2) != 1 &&
          std::equal(shape.end() - 2, shape.end(), x.shape().end() - 2) && reads_table(x);
-}
-
-bool are_scores(Value x) {
-  while (x->is<prim::Map, prim::Reshape>()) x = x->inputs[0];
-  return x->is<prim::MatMul>() && x.rank() >= 3 && !x->inputs[prim::MatMul::kB]->is_constant;
 }
 
 /// Whether adding it to any score gives the constant again.
