@@ -66,8 +66,9 @@ Registers FusedCode::load(const Placement& placement, const Sites& sites) {
       continue;
     }
     load.width = static_cast<int>(run.members.size());
-    load.immediate = writer_.use_buffer(placement.buffer, false);
-    load.operands = {writer_.index(run.offset)};
+    const Expr start = speculates_ ? 0 : writer_.start_of(run.offset);
+    load.immediate = writer_.use_buffer(placement.buffer, false, start);
+    load.operands = {writer_.index(run.offset - start)};
     if (speculates_ && strays(run.offset)) {
       const DType natural = writer_.index_type() == DType::kInt32 ? DType::kUint32 : DType::kUint64;
       const Register end = writer_.cast(writer_.index(max(buffer.size - load.width + 1, 0)), natural);
@@ -111,9 +112,10 @@ void FusedCode::store(const Placement& placement, const Points& points, const Re
     Instruction store{Instruction::Code::kStore, arithmetic_type(dtype), accumulates ? *scatter->op : MapOp::kAdd};
     store.accumulates = accumulates;
     store.width = static_cast<int>(run.members.size());
-    store.immediate = writer_.use_buffer(placement.buffer, true);
+    const Expr start = writer_.start_of(run.offset);
+    store.immediate = writer_.use_buffer(placement.buffer, true, start);
     store.guard = points[run.members[0]].guard;
-    store.operands = {writer_.index(run.offset)};
+    store.operands = {writer_.index(run.offset - start)};
     for (const std::size_t member : run.members) {
       const Register guard = points[member].guard == store.guard ? kAlways : points[member].guard;
       store.operands.push_back(writer_.apply(MapOp::kSelect, {guard, values[member], writer_.constant(store.type, 0)}));

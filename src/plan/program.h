@@ -90,6 +90,8 @@ struct Signature {
     DType dtype = DType::kFloat32;
     bool written = false;
     bool is_weight = false;  ///< No kernel of a run writes it.
+    /// Only on a GPU: the element at which the kernel's pointer starts.
+    Expr start;
   };
   std::vector<BufferUse> buffers;
   std::vector<Parameter> parameters;

@@ -273,11 +273,18 @@ void ProgramWriter::result(int position, Register value) {
   add(std::move(instruction));
 }
 
-int ProgramWriter::use_buffer(int buffer, bool written) {
+// Neither part may be negative, so that each fits the index type if their sum does.
+Expr ProgramWriter::start_of(const Expr& offset) const {
+  if (!folds_offsets_ || !offset.has(Origin::kLocal)) return 0;
+  const Expr start = local_form(offset - offset.offset() % kLaneOffsets).host;
+  return start.has(Origin::kCount) || start.range().low < 0 || (offset - start).range().low < 0 ? 0 : start;
+}
+
+int ProgramWriter::use_buffer(int buffer, bool written, const Expr& start) {
   const Buffer& described = plan_.buffers[buffer];
-  const int position =
-      find_or_append(signature_.buffers, {buffer, described.dtype, false, described.home == Buffer::Home::kWeights},
-                     [&](const Signature::BufferUse& use) { return use.buffer == buffer; });
+  const int position = find_or_append(
+      signature_.buffers, {buffer, described.dtype, false, described.home == Buffer::Home::kWeights, start},
+      [&](const Signature::BufferUse& use) { return use.buffer == buffer && use.start == start; });
   signature_.buffers[position].written |= written;
   return position;
 }

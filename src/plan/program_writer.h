@@ -17,6 +17,10 @@ class ProgramWriter {
   /// have the same code.
   ProgramWriter(const Plan& plan, Signature& signature, bool shareable = false);
 
+  /// From now on, the host adds its part of an offset to the pointer. A GPU kernel that reads or writes a slice then
+  /// has the code of one that takes a whole buffer.
+  void fold_offsets_into_pointers() { folds_offsets_ = true; }
+
   const Plan& plan() const { return plan_; }
   /// int32 or int64.
   DType index_type() const { return index_type_; }
@@ -46,7 +50,9 @@ class ProgramWriter {
   Register cast(Register value, DType type);
   void result(int position, Register value);
   /// The buffer's place in the signature.
-  int use_buffer(int buffer, bool written);
+  int use_buffer(int buffer, bool written, const Expr& start = 0);
+  /// The part of an access's `offset` that belongs in `Signature::BufferUse::start`.
+  Expr start_of(const Expr& offset) const;
   int add_failure(const Failure& failure);
 
   Register add(Instruction instruction);
@@ -72,6 +78,7 @@ class ProgramWriter {
   const Plan& plan_;
   Signature& signature_;
   bool shareable_;
+  bool folds_offsets_ = false;
   DType index_type_;
   Program program_;
   std::vector<std::unordered_map<Digest, Register>> scopes_;

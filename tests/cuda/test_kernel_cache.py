@@ -261,3 +261,13 @@ def test_a_convolution_and_a_product_share_their_wgmma_kernels(folder):
         steppe.compile_kernels(model.SerializeToString(), target="sm_90")
         counts.append(sum("sm90_matmul" in source.read_text() for source in folder.glob("*.cu")))
     assert counts[0] == counts[1] > 0
+
+
+def test_products_into_slices_share_their_wgmma_kernels(device, folder):
+    weights = {name: random_array((32, 32)) + i for i, name in enumerate("uv")}
+    text = "g (float[M,32] x) => (y) { a = MatMul(x, u) b = MatMul(a, v) y = Concat<axis=1>(b, a) }"
+    model = model_from_text(text, initializers=weights)
+    steppe.compile_kernels(model.SerializeToString(), target="sm_90")
+    sources = [source.read_text() for source in folder.glob("*.cu")]
+    assert len({source.split("extern")[0] for source in sources if "sm90_matmul" in source}) == 1
+    check(model, {"x": random_array((5, 32))}, device)

@@ -25,6 +25,10 @@ std::int64_t GeneratedRoutine::forced_tile() const { return is_forced_ ? switche
 
 void GeneratedRoutine::bind(ShapeProgram& shapes) {
   slots_ = shapes.add_all(wanted_);
+  for (std::size_t i = 0; i < signature.buffers.size(); ++i) {
+    const Signature::BufferUse& use = signature.buffers[i];
+    if (use.start != 0) buffer_starts_.emplace_back(i, shapes.add(use.start * size_of(use.dtype)));
+  }
   divisors_ = shapes.add_all(signature.divisors);
   for (const Signature::Parameter& parameter : signature.parameters)
     parameters_.emplace_back(shapes.add(parameter.value), parameter.type);
@@ -98,7 +102,12 @@ extern "C" __global__ __launch_bounds__({}) void {}(const __grid_constant__ {} {
 }
 
 void GeneratedRoutine::write_signature(Frame& frame, ArgumentWriter& to) const {
-  for (const Signature::BufferUse& use : signature.buffers) to.append(frame.addresses[use.buffer]);
+  auto start = buffer_starts_.begin();
+  for (std::size_t i = 0; i < signature.buffers.size(); ++i) {
+    auto* address = static_cast<std::byte*>(frame.addresses[signature.buffers[i].buffer]);
+    if (start != buffer_starts_.end() && start->first == i) address += frame.values[(start++)->second];
+    to.append(address);
+  }
   for (const Slot slot : divisors_) to.append(divisor_for(frame.values[slot]));
   for (const auto& [slot, type] : parameters_)
     write_element(to.place(size_of(type), size_of(type)), type, 0, frame.values[slot]);

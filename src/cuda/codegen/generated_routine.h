@@ -117,6 +117,8 @@ class GeneratedRoutine : public Routine {
   bool wide_indices_;
   std::vector<Expr> wanted_;
   std::vector<Slot> slots_;
+  /// The buffers whose pointers start inside them: the place in the signature, and the offset in bytes.
+  std::vector<std::pair<std::size_t, Slot>> buffer_starts_;
   std::vector<Slot> divisors_;
   std::vector<std::pair<Slot, DType>> parameters_;
   std::size_t signature_room_ = 0;

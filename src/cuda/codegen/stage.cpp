@@ -17,10 +17,9 @@ bool is_value(const Instruction& instruction) {
   return instruction.code == Code::kArgument && instruction.immediate >= kFirstValue;
 }
 
-Program write_epilogue(const Plan& plan, const Kernel& kernel, Signature& signature, const Stack& stack, int lanes) {
-  ProgramWriter writer(plan, signature, /*shareable=*/true);
+Program write_epilogue(ProgramWriter& writer, const Kernel& kernel, const Stack& stack, int lanes) {
   const Points points = vector_points(writer, stack, lanes);
-  FusedCode code(plan, kernel, writer);
+  FusedCode code(writer.plan(), kernel, writer);
   code.bind(kernel.head, points, value_arguments(writer, lanes, arithmetic_type(kernel.head.dtype())));
   code.store_root(points);
   return writer.finish();
@@ -206,7 +205,8 @@ std::string print_extents(const Plan& plan, const Kernel& kernel, Signature& sig
 
 std::string print_epilogue(const Plan& plan, const Kernel& kernel, Signature& signature, const Stack& stack,
                            int lanes) {
-  const Program epilogue = write_epilogue(plan, kernel, signature, stack, lanes);
+  ProgramWriter writer(plan, signature, /*shareable=*/true);
+  const Program epilogue = write_epilogue(writer, kernel, stack, lanes);
   return print_stage("Epilogue", plan, kernel, signature, epilogue) +
          print_length(plan, kernel, signature, epilogue, lanes);
 }
@@ -218,7 +218,9 @@ std::string print_rolled_epilogue(std::string_view name, const Plan& plan, const
 
 std::string print_addends_and_epilogue(const Plan& plan, const Kernel& kernel, Signature& signature, const Stack& stack,
                                        int lanes) {
-  Program epilogue = write_epilogue(plan, kernel, signature, stack, lanes);
+  ProgramWriter writer(plan, signature, /*shareable=*/true);
+  writer.fold_offsets_into_pointers();
+  Program epilogue = write_epilogue(writer, kernel, stack, lanes);
   const Program addends = extract_addends(epilogue, lanes);
   const bool is_zero = std::ranges::all_of(addends, [](const Instruction& instruction) {
     return instruction.code == Code::kResult || (instruction.code == Code::kConstant && instruction.immediate == 0);

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
 #include "base/fail.h"
 #include "cuda/codegen/stage.h"
@@ -51,6 +52,15 @@ Digest digest_of(const ProblemShape& shape) {
       .add(packed(shape.strides[0], shape.strides[1]));
 }
 
+int epilogue_bytes_of(const Signature& signature) {
+  std::set<int> seen;
+  int bytes = 0;
+  for (const Signature::BufferUse& use : signature.buffers) {
+    if (!use.is_weight && seen.insert(use.buffer).second) bytes += static_cast<int>(size_of(use.dtype));
+  }
+  return bytes;
+}
+
 /// NVRTC's time grows with the accumulators, and faster than the width of one instruction. Generated code is unrolled
 /// across the accumulators.
 int compile_ms_of(const Sm90Tile& tile, std::string_view generated) {
@@ -81,9 +91,7 @@ class MatmulRoutine final : public GeneratedRoutine {
 
     std::string support = print_addends_and_epilogue(
         plan, kernel, signature, Stack::of(kernel.head.shape(), kernel.head.rank() - 1), operand_.lanes());
-    shape_.epilogue_bytes = 0;
-    for (const Signature::BufferUse& use : signature.buffers)
-      shape_.epilogue_bytes += use.is_weight ? 0 : static_cast<int>(size_of(use.dtype));
+    shape_.epilogue_bytes = epilogue_bytes_of(signature);
     input_ = want_operand(plan, kernel.operands[kX].value());
     weights_ = want_operand(plan, kernel.operands[kWeight].value());
     const bool awaits_weights = !weight->is_constant;
