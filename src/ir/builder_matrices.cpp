@@ -45,6 +45,17 @@ prim::Window take_axis(prim::Window& window, std::ptrdiff_t axis) {
   return part;
 }
 
+/// Whether there is one window, which holds every element.
+bool covers_input(Builder& b, const prim::Window& window, Value x) {
+  for (int axis = 0; axis < window.taps.size(); ++axis) {
+    const Dim& extent = x.dim(axis + 1);
+    if (b.window_count(extent, window, axis) != 1 || window.dilations[axis] != 1 ||
+        window.before[axis].range().low < 0 || (extent + window.before[axis]).range().high > window.taps[axis])
+      return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 Dim Builder::window_count(const Dim& extent, const prim::Window& window, int axis) {
@@ -72,10 +83,14 @@ Value Builder::unfold(Value x, const prim::Window& window, Value fill) {
 Value Builder::pool(MapOp op, Value x, const prim::Window& window) {
   // Over this many taps, a pass for each axis costs less than the trip through memory between the passes.
   constexpr std::int64_t kMaxTapsAtOnce = 64;
+  // A global pool has few results, so over this many taps several threads share each.
+  constexpr std::int64_t kMaxTapsOfGlobalPool = 16;
   for (int axis = 0; axis < window.taps.size(); ++axis) window_count(x.dim(axis + 1), window, axis);
   prim::Window rest = without_unreached_taps(window, x.shape());
   const auto is_wide = [](std::int64_t taps) { return taps > 1; };
   const Dim count = product(Shape(rest.taps.begin(), rest.taps.end()));
+  if (count.range().high > kMaxTapsOfGlobalPool && covers_input(*this, window, x))
+    return reduce(op, x, axis_range(1, x.rank() - 1));
   if (std::ranges::count_if(rest.taps, is_wide) > 1 && count.range().high > kMaxTapsAtOnce) {
     const auto axis = std::ranges::find_if(rest.taps, is_wide) - rest.taps.begin();
     const prim::Window first = take_axis(rest, axis);

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import steppe
 from operator_cases import i64, is_emulated, model_of, noise, op
 from support import check
 
@@ -19,6 +20,10 @@ CASES = {
     "a mirrored border": op("Pad", "first", i64([0, 0, 1, 2, 0, 0, 2, 1]), mode="reflect"),
     "a border across layouts": op("Pad", PLANES, i64([0, 0, 1, 2, 0, 0, 2, 1])),
     "samples": op("GridSample", "first", GRID),
+    "samples as tokens": op("Transpose", op("GridSample", "first", GRID), perm=[0, 2, 3, 1]),
+    "a window over transposed planes": op(
+        "Conv", op("Transpose", "first", perm=[0, 1, 3, 2]), noise(10, 1, 3, 5), group=10, pads=[1, 2, 0, 2]
+    ),
     "a softmax down columns": op("Softmax", "first", axis=2),
 }
 INPUTS = {"first": (np.float32, ["N", 10, "H", "W"]), "last": (np.float32, ["N", "H", "W", 24])}
@@ -39,6 +44,14 @@ def test_a_window_costs_only_the_taps_that_reach_the_input(device):
     call = op("AveragePool", "x", kernel_shape=[1280, 1280], strides=[1280, 1280], ceil_mode=1)
     model, _ = model_of([call], {"x": (np.float32, [1, 6, 5, 3])}, 18)
     check(model, {"x": noise(1, 6, 5, 3)}, device, reference=lambda _, feed: [feed["x"].mean((2, 3), keepdims=True)])
+
+
+@pytest.mark.parametrize("kind", ["AveragePool", "MaxPool"])
+def test_a_window_over_the_whole_input_is_a_row_kernel(kind, device):
+    call = op(kind, "x", kernel_shape=[9, 8], pads=[1, 0, 1, 1])
+    model, _ = model_of([call], {"x": (np.float32, ["N", 6, 7, 7])}, 19)
+    assert [kernel["kind"] for kernel in steppe.explain(model.SerializeToString(), target="sm_90")["kernels"]] == ["row"]
+    check(model, {"x": noise(2, 6, 7, 7)}, device)
 
 
 def test_an_antialiased_picture_of_any_size(device):

@@ -213,7 +213,8 @@ std::string print_epilogue(const Plan& plan, const Kernel& kernel, Signature& si
 
 std::string print_rolled_epilogue(std::string_view name, const Plan& plan, const Kernel& kernel, Signature& signature,
                                   const Stack& stack, int lanes) {
-  return print_stage(name, plan, kernel, signature, write_epilogue(plan, kernel, signature, stack, lanes));
+  ProgramWriter writer(plan, signature, /*shareable=*/true);
+  return print_stage(name, plan, kernel, signature, write_epilogue(writer, kernel, stack, lanes));
 }
 
 std::string print_addends_and_epilogue(const Plan& plan, const Kernel& kernel, Signature& signature, const Stack& stack,
