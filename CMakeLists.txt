@@ -70,6 +70,7 @@ endif()
 add_subdirectory(cli)
 add_subdirectory(python)
 add_subdirectory(integrations/onnxruntime)
+add_subdirectory(integrations/triton)
 
 if(SKBUILD)
   include(cmake/wheel.cmake)

@@ -27,6 +27,7 @@ GROUPS = {
             "measures.serving",
             "Runs on the caller's streams and in its graphs, and the plugin with bound tensors",
         ),
+        "triton_server": ("measures.triton_server", "Triton Inference Server's throughput, beside Steppe's own"),
         "soak": ("measures.soak", "Memory and bits over 2,000 random shapes"),
         "tiles": ("measures.tiles", "The rate of every mma.sync tile, on large products, convolutions and attention"),
         "calibration": ("measures.calibration", "The time lost to the choice of tiles, before and after calibrating"),

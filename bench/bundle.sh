@@ -18,7 +18,7 @@ cmake --build build-bundle --parallel "$(nproc)"
 
 mkdir -p "$folder" build-bundle/lib
 pack() { tar -I 'xz -1 -T0' -cf "$folder/$1.tar.xz" --transform 's/^build-bundle/build/' "${@:2}"; }
-pack steppe build-bundle/{CMakeCache.txt,libsteppe.so,bin,python/steppe} $(find build-bundle/tests -maxdepth 1 -type f -executable)
+pack steppe build-bundle/{CMakeCache.txt,libsteppe.so,backends,bin,python/steppe} $(find build-bundle/tests -maxdepth 1 -type f -executable)
 ldd build-bundle/libsteppe.so | awk '$3 && $1 !~ /^lib(c|m|stdc\+\+|gcc_s|gomp|z)\./ { print $3 }' |
   xargs cp --update --dereference --target-directory build-bundle/lib
 [[ $folder/libraries.tar.xz -nt build-bundle/lib ]] || pack libraries build-bundle/lib

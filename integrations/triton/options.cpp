@@ -1,0 +1,95 @@
+#include "options.h"
+
+#include <charconv>
+#include <map>
+#include <set>
+
+#include "base/fail.h"
+
+namespace steppe::triton {
+namespace {
+
+template <class Number>
+Number whole_number(const std::string& key, const std::string& text) {
+  Number number = 0;
+  const auto [end, problem] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (problem != std::errc() || *end != '\0' || text.starts_with('-')) {
+    fail(ErrorKind::kInvalidArgument, "the parameter {} is {}, but must be a whole number", key, quote(text));
+  }
+  return number;
+}
+
+/// Returns whether the key is one of Steppe's.
+bool set_own_option(SessionOptions& options, const std::string& key, const std::string& value) {
+  if (key == "device") {
+    options.device = parse_device(value);
+  } else if (key == "precision") {
+    options.precision = parse_precision(value);
+  } else if (key == "keep_fp32") {
+    options.keep_fp32 = {value};
+  } else if (key == "cache_dir") {
+    options.cache_dir = value;
+  } else if (key == "gpu_mem_limit") {
+    options.gpu_mem_limit = whole_number<std::size_t>(key, value);
+  } else if (key == "threads") {
+    options.threads = whole_number<int>(key, value);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+/// Returns whether the key is one of the ONNX Runtime backend's that has a meaning here.
+bool set_onnxruntime_option(Options& options, const std::string& key, const std::string& value) {
+  if (key == "intra_op_thread_count") {
+    options.session.threads = whole_number<int>(key, value);
+  } else if (key == "memory.enable_memory_arena_shrinkage") {
+    options.releases_memory = !value.empty();
+  } else if (key == "use_tf32") {
+    if (whole_number<int>(key, value) == 0 && options.session.precision == Precision::kTf32)
+      options.session.precision = Precision::kFp32;
+  } else if (key == "precision_mode" && value == "FP16") {
+    options.session.precision = Precision::kAuto;
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void set_options(Options& options, const std::string& model, const std::map<std::string, std::string>& parameters) {
+  std::set<std::string> used;
+  for (const auto& [key, value] : parameters) {
+    if (set_onnxruntime_option(options, key, value)) used.insert(key);
+  }
+  // Steppe's own come second, so they win. Other keys are no error, since clients may read them as notes on the model.
+  for (const auto& [key, value] : parameters) {
+    if (set_own_option(options.session, key, value) || used.contains(key)) continue;
+    const std::string hint =
+        did_you_mean(key, {"device", "precision", "keep_fp32", "cache_dir", "gpu_mem_limit", "threads"});
+    log(api::LogLevel::kWarning,
+        fmt::format("Steppe ignores the parameter {} of {}{}", quote(key), quote(model), hint));
+  }
+}
+
+}  // namespace
+
+Options read_options(const Json& backend_config, const Json& model_config) {
+  Options options;
+  // Triton adds settings of its own to these.
+  const Json command_line = backend_config.value("cmdline", Json::object());
+  for (const auto& [key, value] : command_line.items()) {
+    if (key == "default-max-batch-size") options.default_max_batch_size = whole_number<int>(key, value);
+    set_own_option(options.session, key, value);
+  }
+
+  std::map<std::string, std::string> parameters;
+  for (const Json& accelerator : model_config.value(
+           "/optimization/execution_accelerators/gpu_execution_accelerator"_json_pointer, Json::array())) {
+    for (const auto& [key, value] : accelerator.at("parameters").items()) parameters[key] = value;
+  }
+  for (const auto& [key, value] : model_config.at("parameters").items()) parameters[key] = value.at("string_value");
+  set_options(options, model_config.at("name"), parameters);
+  return options;
+}
+
+}  // namespace steppe::triton
