@@ -23,6 +23,8 @@ void* driver_symbol(const char* name) {
   return symbol;
 }
 
+}  // namespace
+
 #define STEPPE_DRIVER_FUNCTION(name) reinterpret_cast<decltype(&(name))>(driver_symbol(#name))
 
 struct Driver {
@@ -37,8 +39,6 @@ struct Driver {
 };
 
 #undef STEPPE_DRIVER_FUNCTION
-
-}  // namespace
 
 /// Whoever allocated the GPU's buffers has started the driver.
 class Copier::Stream {

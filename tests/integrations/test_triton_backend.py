@@ -397,6 +397,16 @@ def test_the_installed_backend_with_settings_from_the_command_line(tmp_path):
         assert " on cpu " in process.log.read_text()
 
 
+def test_a_server_that_completes_nothing(tmp_path):
+    tensor = '{{ name: "{}" data_type: TYPE_FP32 dims: [-1, -1] }}'.format
+    config, option = f"{BACKEND} input {tensor('x')} output {tensor('y')}", "--disable-auto-complete-config"
+    with tritonserver.serving(tritonserver.PROGRAM, BUILD / "backends", tmp_path, option) as process:
+        server = Server(process, tmp_path)
+        assert_answer(server.infer(server.load(NEGATE, config), {"x": X}), y=-X)
+        with pytest.raises(utils.InferenceServerException, match='lacks the model\'s input "z"'):
+            server.load("g (float[N,W] x, float[N,W] z) => (float[N,W] y) { y = Add(x, z) }", config)
+
+
 def test_the_benchmark_runs_on_a_toy(tmp_path, capsys):
     from bench.measures import triton_server
 
