@@ -30,7 +30,7 @@ def shared_bytes(device, tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setenv("STEPPE_TRACE", str(trace := next(traces)))
             session = open_session(LONG_SUMS, device, "tf32")
-        use(lambda session=session: session.run(None, {"x": noise(3, 8192)}))
+        use(lambda session=session: session.run(None, {"x": noise(19, 8192)}))
         del session
         tables = [csv.DictReader(text.splitlines()[1:], delimiter="\t") for text in trace.read_text().split("# ")[1:]]
         products = [launch for table in tables for launch in table if launch["kind"] == "matmul"]

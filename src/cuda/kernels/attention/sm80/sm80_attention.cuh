@@ -27,14 +27,14 @@ class Sm80Attention {
 #pragma unroll
     for (int i = 0; i < 3; ++i) matrices_[i] = static_cast<const T*>(args_.operands.bases[i]) + offsets[i];
     matrices_[2] += work_.value_column;
-    if constexpr (kKeepsQueries) {
-#pragma unroll
-      for (int step = 0; step < kMmasK; ++step) load_queries(queries_[step], step);
-    }
     KeyTiles<Traits, kTileM, kTileN> tiles(args_, work_);
     // The first keys are seldom hidden, so their loads do not wait for the mask's blocks.
     stage_tile(work_.first_key, shared_memory());
     Columns own_columns = fetch_columns({work_.first_key, kMixedBlock});
+    if constexpr (kKeepsQueries) {
+#pragma unroll
+      for (int step = 0; step < kMmasK; ++step) load_queries(queries_[step], step);
+    }
     KeyTile next = tiles.next();
     if (Traits::kBlockSize > 0 && next.key != work_.first_key) {
       cp_async_wait_all();
