@@ -24,7 +24,7 @@ TABLES: dict[str, Render] = {
     **dict.fromkeys(["heavy", "unseen", "slow", "workloads", "series", "architectures", "public"], race_table),
     **dict.fromkeys(["portable", "portable_heavy", "cpu"], race_table),
     **dict.fromkeys(["portable_products", "portable_attention", "calibration"], measure_tables),
-    **dict.fromkeys(["hunt", "hunt_check"], hunt_table),
+    **dict.fromkeys(["hunt", "hunt_more", "hunt_check"], hunt_table),
     **dict.fromkeys(["attention", "products", "optimised", "triton_server"], measure_tables),
     **dict.fromkeys(["load", "compile", "branches", "threads", "serving", "soak", "overhead"], measure_tables),
 }
@@ -33,7 +33,7 @@ HEADLINES: dict[str, tuple[str, Render]] = {
     "series": ("A new input shape at each call", race_headline),
     "architectures": ("Twenty-six other architectures", race_headline),
     "heavy": ("Heavy models in float16", race_headline),
-    "unseen": ("Large transformers held out from tuning", race_headline),
+    "unseen": ("Large transformers, all but T5 held out from tuning", race_headline),
     "slow": ("Patterns on which some engine is slow", race_headline),
     "hunt": ("Random programs at production sizes, timed", hunt_headline),
     "hunt_check": ("Random programs at production sizes, answers only", hunt_headline),

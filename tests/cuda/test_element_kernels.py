@@ -50,7 +50,9 @@ def test_a_window_costs_only_the_taps_that_reach_the_input(device):
 def test_a_window_over_the_whole_input_is_a_row_kernel(kind, device):
     call = op(kind, "x", kernel_shape=[9, 8], pads=[1, 0, 1, 1])
     model, _ = model_of([call], {"x": (np.float32, ["N", 6, 7, 7])}, 19)
-    assert [kernel["kind"] for kernel in steppe.explain(model.SerializeToString(), target="sm_90")["kernels"]] == ["row"]
+    assert [kernel["kind"] for kernel in steppe.explain(model.SerializeToString(), target="sm_90")["kernels"]] == [
+        "row"
+    ]
     check(model, {"x": noise(2, 6, 7, 7)}, device)
 
 
