@@ -13,7 +13,7 @@ Tensors = dict[str, torch.Tensor]
 
 # This exporter widens a masked scaled_dot_product_attention to float32, and what follows it too. An encoder's file then
 # has mismatched types.
-EXPORTED_WITH_EAGER_ATTENTION = {"bert_large", "modernbert_long", "llama_prefill"}
+EXPORTED_WITH_EAGER_ATTENTION = {"bert_large", "modernbert_long", "wav2vec2_large", "llama_prefill"}
 
 
 def calibrate(model: torch.nn.Module, feed: Tensors) -> None:

@@ -23,7 +23,7 @@ class Suite:
 
 SUITES = {
     "heavy": Suite("Twelve float16 models at production sizes", "heavy", ("ort", "steppe", "torch"), together=16),
-    "unseen": Suite("Six more large transformers, five of them held out from tuning", "unseen", ("steppe", "torch")),
+    "unseen": Suite("Seven more large transformers, five of them held out from tuning", "unseen", ("steppe", "torch")),
     "slow": Suite("Patterns on which some engine is slow", "slow"),
     "workloads": Suite("ResNets, U-Nets, OCR, BERT and detectors", "workloads", ("ort", "steppe", "torch"), BOTH),
     "series": Suite(

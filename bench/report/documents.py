@@ -33,7 +33,7 @@ HEADLINES: dict[str, tuple[str, Render]] = {
     "series": ("A new input shape at each call", race_headline),
     "architectures": ("Twenty-six other architectures", race_headline),
     "heavy": ("Heavy models in float16", race_headline),
-    "unseen": ("Large transformers, all but T5 held out from tuning", race_headline),
+    "unseen": ("Large transformers, all but T5 and BEiT held out from tuning", race_headline),
     "slow": ("Patterns on which some engine is slow", race_headline),
     "hunt": ("Random programs at production sizes, timed", hunt_headline),
     "hunt_check": ("Random programs at production sizes, answers only", hunt_headline),

@@ -91,6 +91,22 @@ def beit_large(toy: bool) -> Made:
     return on_one_input(model, (2 if toy else 16, 3, side, side), lambda m, x: m(x).last_hidden_state)
 
 
+def wav2vec2_large(toy: bool) -> Made:
+    """XLS-R's encoder for speech, on 15 seconds of samples: 749 tokens."""
+    from transformers import Wav2Vec2Config, Wav2Vec2Model
+
+    config = Wav2Vec2Config(
+        hidden_size=1024,
+        intermediate_size=4096,
+        num_attention_heads=16,
+        num_hidden_layers=1 if toy else 8,
+        conv_bias=True,
+        feat_extract_norm="layer",
+        do_stable_layer_norm=True,
+    )
+    return on_one_input(Wav2Vec2Model(config), (2, 4000) if toy else (8, 240_000), lambda m, x: m(x).last_hidden_state)
+
+
 def llama_prefill(toy: bool) -> Made:
     """Llama 3.2 3B's layers, with grouped heads of 128. It returns the last token's logits and the key-value cache."""
     from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
@@ -116,5 +132,6 @@ def llama_prefill(toy: bool) -> Made:
 
 
 MODELS: dict[str, Callable[[bool], Made]] = {
-    make.__name__: make for make in (modernbert_long, dinov2_518, dit_xl, t5_large_encoder, beit_large, llama_prefill)
+    make.__name__: make
+    for make in (modernbert_long, dinov2_518, dit_xl, t5_large_encoder, beit_large, wav2vec2_large, llama_prefill)
 }

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <optional>
 #include <ranges>
+#include <unordered_set>
 
 namespace steppe {
 namespace {
@@ -52,14 +53,26 @@ bool is_shared(const Rewriter& r, Value mask, const Shape& shape) {
   return mask.size() != product(shape) || mask->is_constant || mask->is<prim::Input>() || r.users(mask).size() > 1;
 }
 
-/// Whether its elements all come from a weight that is far from hiding anything.
-bool is_bounded(Value x) {
-  while (x->is<prim::View, prim::Reshape, prim::Gather>() || x->is_map(MapOp::kCast)) x = x->inputs[0];
-  const auto* constant = x->as<prim::Constant>();
-  if (constant == nullptr || !is_float(x.dtype())) return false;
-  return std::ranges::all_of(std::views::iota(std::int64_t{0}, constant->tensor.size()), [&](std::int64_t i) {
-    return std::abs(as_double(read_element(constant->tensor.data(), x.dtype(), i))) < kMostBias;
-  });
+/// Whether it hides nothing: its elements are picked from weights, or mixed from them at load, and none of those is
+/// large.
+bool is_bounded(Value bias) {
+  const auto is_small = [](Bits element) { return std::abs(as_double(element)) < kMostBias; };
+  std::unordered_set<Value> seen;
+  for (Values left{bias}; !left.empty();) {
+    const Value x = left.back();
+    left.pop_back();
+    if (!is_float(x.dtype()) || !seen.insert(x).second) continue;
+    const bool picks = x->is<prim::View, prim::Reshape, prim::Gather>() || x->is_map(MapOp::kCast);
+    if (!picks && (!x->is_constant || x->is_map(MapOp::kLog))) return false;
+    const auto* constant = x->as<prim::Constant>();
+    for (std::int64_t i = 0; constant != nullptr && i < constant->tensor.size(); ++i) {
+      if (!is_small(read_element(constant->tensor.data(), x.dtype(), i))) return false;
+    }
+    if (!std::ranges::all_of(x->elements, [&](const Expr& own) { return own.is_constant() && is_small(own.offset()); }))
+      return false;
+    left.insert(left.end(), x->inputs.begin(), x->inputs.end());
+  }
+  return true;
 }
 
 Value states_of(Builder& b, Value mask) {

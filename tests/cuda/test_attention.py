@@ -224,6 +224,23 @@ def test_a_bias_is_stored_once_for_the_whole_batch(spelling):
     assert not [output for output in stored if "[2,2,Q,K]" in output or "[2,Q,K,2]" in output]
 
 
+def test_a_bias_mixed_from_weights_is_left_out_of_the_masks_blocks():
+    """As in BEiT, which resizes its table."""
+    table = op("Gather", op("Mul", random_array((99, 2)), f32(2)), np.arange(70 * 290).reshape(1, 70, 290) % 99)
+    bias = op("Add", op("Transpose", table, perm=[0, 3, 1, 2]), "mask")
+    feed = operands(3, 2, 70, 290, 16) | {"mask": random_array((3, 1, 1, 290))}
+    model, _ = model_of([attention(lambda s: op("Add", s, bias))], {k: (x.dtype, x.shape) for k, x in feed.items()}, 21)
+    assert [kernel["output"] for kernel in plan_of(model)][-2:] == ["int32[3,1,1,5]", "float32[3,2,70,16]"]
+
+
+@pytest.mark.parametrize("queries", [3, 20])
+def test_a_nan_among_the_values_survives_a_cleared_softmax(gpu, queries):
+    feed = operands(2, 1, queries, 80, 16) | {"mask": np.zeros((2, 1, 1, 80), np.float32)}
+    feed["mask"][..., 75] = feed["v"][1, 0, 9, 2] = np.nan
+    model = model_for(attention(SPELLINGS["added"][0], zeroes_nans=True), feed)
+    assert_close(open_session(model, gpu, "tf32").run(None, feed), onnxruntime_outputs(model, feed), 0, 0)
+
+
 def test_flipped_keys_are_copied_for_hopper_alone():
     flipped = op("Slice", "k", i64([-1]), i64([-(2**62)]), i64([2]), i64([-1]))
     model = model_for(attention(k=flipped), operands(2, 2, 70, 90, 16))

@@ -43,7 +43,7 @@ AttentionRoutine::AttentionRoutine(const Plan& plan, const Kernel& kernel, const
 
   support_ = print_offsets(plan, kernel, result);
   support_ += print_score(plan, kernel);
-  const bool has_blocks = inputs.size() > kBlocks + (attention_.has_bias ? 1U : 0U);
+  has_blocks = inputs.size() > kBlocks + (attention_.has_bias ? 1U : 0U);
   if (attention_.has_bias) {
     const Value bias = inputs.back();
     bias_bytes = static_cast<int>(size_of(bias.dtype()));

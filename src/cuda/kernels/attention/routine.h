@@ -59,6 +59,8 @@ class AttentionRoutine final : public GeneratedRoutine {
   bool is_aligned;
   /// At least the size of `Score::Columns`, unless that is empty.
   int column_bytes = 0;
+  /// Whether the mask's blocks are classified.
+  bool has_blocks = false;
   /// Of an element of the bias, or 0 with none.
   int bias_bytes = 0;
 

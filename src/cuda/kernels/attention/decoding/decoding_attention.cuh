@@ -94,6 +94,9 @@ class DecodingAttention {
   /// What scores are taken less, given their maximum.
   static STEPPE_DEVICE float shift_for(float peak) { return peak == minus_infinity() ? 0.F : peak; }
 
+  /// With `kZeroesNans`, only the total takes a weight that is NaN. A NaN among the values still reaches the result.
+  static STEPPE_DEVICE float for_values(float weight) { return Traits::kZeroesNans ? fmaxf(weight, 0.F) : weight; }
+
   /// The cluster's blocks come first, and then the warps.
   static STEPPE_DEVICE char* partial_at(int part, int row) {
     return shared_memory() + kVectorBytes + (part * kDecodingRows + row) * kRowBytes;
@@ -196,9 +199,13 @@ class DecodingAttention {
     peak_ = peak;
     total_ *= fade;
 #pragma unroll
-    for (int j = 0; j < kOwnKeys; ++j) total_ += scores[j] = quick_exp(scores[j] - shift_for(peak));
+    for (int j = 0; j < kOwnKeys; ++j) {
+      const float weight = quick_exp(scores[j] - shift_for(peak));
+      total_ += weight;
+      scores[j] = for_values(weight);
+    }
 #pragma unroll
-    for (int n = 0; n < kValueVectors * 2 * kLanes; ++n) sums_[n / (2 * kLanes)][n % (2 * kLanes)] *= fade;
+    for (int n = 0; n < kValueVectors * 2 * kLanes; ++n) sums_[n / (2 * kLanes)][n % (2 * kLanes)] *= for_values(fade);
   }
 
   /// One instruction takes one element of each thread's vector, so a thread's results are two whole vectors.
@@ -261,7 +268,7 @@ class DecodingAttention {
       const float fade = part < parts ? quick_exp(statistics[part][0] - shift_for(merged.peak)) : 0.F;
       merged.total = fmaf(statistics[part][1], fade, merged.total);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) merged.values[j] = fmaf(values[j], fade, merged.values[j]);
+      for (int j = 0; j < 4; ++j) merged.values[j] = fmaf(values[j], for_values(fade), merged.values[j]);
     }
     return merged;
   }
@@ -270,8 +277,7 @@ class DecodingAttention {
     const Row at = row_at(row);
     const float scale = p_.splits > 1 ? 1.F : reciprocal_of_total<Traits>(partial.total);
 #pragma unroll
-    for (int j = 0; j < 4; ++j)
-      partial.values[j] = Traits::kZeroesNans && !(partial.total > 0.F) ? 0.F : partial.values[j] * scale;
+    for (int j = 0; j < 4; ++j) partial.values[j] *= scale;
     if (p_.splits > 1) {
       const int place = (blockIdx.y * p_.batch.value + at.batch) * p_.queries + at.query;
       if (quad == 0) store(p_.partial_statistics + 2 * place, {partial.peak, partial.total});

@@ -15,6 +15,8 @@ constexpr int kSharedBudget = 72 * 1024;
 /// With less, a multiprocessor is one that has few tensor cores for its registers, and four blocks keep them busy.
 constexpr int kSharedForFiveBlocks = 128 * 1024;
 constexpr int kLongSequence = 512;
+/// A tile or two holds so many, which leaves little to skip.
+constexpr int kFewKeys = 128;
 /// The registers allow so many blocks of the first tile on a multiprocessor, whatever the head.
 constexpr int kSureBlocksPerSm = 2;
 /// What a score function is assumed to load for each key, before it is generated.
@@ -37,6 +39,13 @@ int bytes_per_key(const Card& card, const OperandTraits& operand, HeadSizes size
   return kAttentionStages * stage.bytes_per_key(std::max(column_bytes, 1));
 }
 
+int add_source(AttentionRoutine& routine, const Sm80AttentionTile& tile, std::string_view traits) {
+  return routine.add_variant(
+      "sm80_attention.cuh", "AttentionProblem problem;\n  AttentionOperands operands;",
+      fmt::format("{}, {}", kAttentionThreads, tile.blocks_per_sm),
+      fmt::format("  Sm80Attention<{}, {}, {}, {}>(args).run();\n", traits, tile.tile_n, tile.mmas_m, tile.may_split));
+}
+
 class Sm80AttentionKernel final : public AttentionKernel {
  public:
   Sm80AttentionKernel(AttentionRoutine& routine, bool yields_large_problems) : routine_(routine) {
@@ -56,17 +65,14 @@ class Sm80AttentionKernel final : public AttentionKernel {
         tiles.push_back({.tile_n = 64, .mmas_m = 2, .blocks_per_sm = 2});
     }
     for (const Sm80AttentionTile& tile : tiles) {
-      const int source = routine.add_variant(
-          "sm80_attention.cuh", "AttentionProblem problem;\n  AttentionOperands operands;",
-          fmt::format("{}, {}", kAttentionThreads, tile.blocks_per_sm),
-          fmt::format("  Sm80Attention<Traits, {}, {}, {}>(args).run();\n", tile.tile_n, tile.mmas_m, tile.may_split));
       const int blocks = std::min(routine.blocks_that_fit(tile.tile_n * key_bytes), kSureBlocksPerSm);
-      variants.push_back({.source = source,
+      variants.push_back({.source = add_source(routine, tile, "Traits"),
                           .tile_m = kAttentionWarps * 16 * tile.mmas_m,
                           .threads = kAttentionThreads,
                           .shared_bytes = tile.tile_n * key_bytes,
                           .split_blocks_per_sm = tile.may_split ? blocks : 0});
     }
+    if (routine.has_blocks) few_keys_source_ = add_source(routine, {.tile_n = tile_n}, "WithoutBlocks<Traits>");
   }
 
   std::optional<int> choose_variant(Frame& frame) const override {
@@ -79,13 +85,16 @@ class Sm80AttentionKernel final : public AttentionKernel {
     return is_long ? static_cast<int>(variants.size()) - 1 : 1;
   }
 
-  void complete(Frame& frame, const Control& control, int /*variant*/, const AttentionProblem& problem,
+  void complete(Frame& frame, const Control& control, int variant, const AttentionProblem& problem,
                 Launch& launch) const override {
+    if (variant == 0 && few_keys_source_ && problem.keys <= kFewKeys) launch.variant = *few_keys_source_;
     routine_.write_arguments(frame, control, launch, problem, routine_.operands(frame));
   }
 
  private:
   const AttentionRoutine& routine_;
+  /// The first tile, applying the mask to every score. Its code is shorter, and a run that is so brief waits for code.
+  std::optional<int> few_keys_source_;
 };
 
 }  // namespace

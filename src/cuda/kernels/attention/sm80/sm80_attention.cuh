@@ -7,6 +7,11 @@
 
 namespace steppe {
 
+template <class Traits>
+struct WithoutBlocks : Traits {
+  static constexpr int kBlockSize = 0;
+};
+
 /// Each warp has `kMmasM` times 16 queries, and a stage has `kTileN` keys.
 template <class Traits, int kTileN, int kMmasM, bool kMaySplit>
 class Sm80Attention {

@@ -18,6 +18,7 @@ constexpr int kMaxLargeSplitK = 2;
 constexpr int kLeastLargeSteps = 12;
 constexpr int kMaxBoxLines = 16;
 constexpr int kLogBand = 3;
+constexpr int kLeastStepsToMulticast = 24;
 
 /// The width among `choices` that pads `n` least; the first wins a tie.
 int least_wasteful(int n, std::initializer_list<int> choices) {
@@ -96,8 +97,10 @@ bool fit_stages(const ProblemShape& shape, const Sm90Tile& tile, const Card& car
   s.stages_a = std::min(most_a, (room - s.stages_b * stage_bytes_b) / s.stage_bytes_a);
   const bool has_bands = tile.is_large() && !s.is_b_resident && !shape.is_counted && s.tiles_m > 1 && s.split_k() == 1;
   s.log_band = has_bands ? kLogBand : 0;
-  // A cluster takes a microsecond or two longer to start and end, which one wave does not repay.
-  s.multicasts = has_bands && s.work_items() > blocks && card.max_cluster_blocks >= 2 && card.multiprocessors % 2 == 0;
+  // A cluster takes a microsecond or two longer to start and end, which one wave of short or narrow tiles does not
+  // repay.
+  const bool is_long = s.work_items() > blocks || (tile.warpgroups > 1 && steps >= kLeastStepsToMulticast);
+  s.multicasts = has_bands && is_long && card.max_cluster_blocks >= 2 && card.multiprocessors % 2 == 0;
   if (s.multicasts) blocks += blocks % 2;
   s.blocks = static_cast<int>(blocks * s.split_k());
   const int stage_bytes = s.stages_a * s.stage_bytes_a + s.stages_b * stage_bytes_b;
