@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <atomic>
 #include <chrono>
 #include <thread>
 
@@ -22,14 +23,25 @@ auto take_gil_or_sleep(Take take) {
 /// Releases the GIL for as long as it lives.
 class Unlocked {
  public:
-  Unlocked() = default;
+  Unlocked() { ++threads_; }
   Unlocked(const Unlocked&) = delete;
   Unlocked& operator=(const Unlocked&) = delete;
   ~Unlocked() {
+    --threads_;
     take_gil_or_sleep([this] { PyEval_RestoreThread(state_); });
   }
 
+  /// For when Python has exited, which interrupts its daemon threads' calls. The exit handlers that follow free code
+  /// that those may still be running, such as oneDNN's kernels. It gives up on a call that cannot be interrupted.
+  static void wait_for_threads() {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
+    while (threads_ > 0 && std::chrono::steady_clock::now() < deadline)
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+
  private:
+  static inline std::atomic<int> threads_ = 0;
+
   PyThreadState* state_ = PyEval_SaveThread();
 };
 

@@ -74,6 +74,7 @@ NB_MODULE(_native, module) {
   using namespace steppe::python;
   // A session that a daemon thread or a cycle holds at exit is no leak that a user could act on.
   nb::set_leak_warnings(false);
+  Py_AtExit(Unlocked::wait_for_threads);
   nb::register_exception_translator(translate_error);
   steppe::show_progress(true);
   module.def("show_progress", steppe::show_progress);

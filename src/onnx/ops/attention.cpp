@@ -137,7 +137,7 @@ Value lower_tensor_scatter(Builder& b, OnnxNode& node) {
   const int axis = node.axis("axis", cache.rank(), -2);
   if (axis == 0) invalid("the axis is that of the batch, but must be another.");
   const Dim& capacity = cache.dim(axis);
-  const Dim length = update.dim(axis);
+  const Dim& length = update.dim(axis);
   Shape shape = cache.shape();
   shape[axis] = length;
   for (int other = 0; other < cache.rank(); ++other) {
