@@ -1,10 +1,10 @@
 #include "options.h"
 
-#include <charconv>
 #include <map>
 #include <sstream>
 
 #include "base/fail.h"
+#include "base/whole_number.h"
 #include "steppe/device.h"
 
 namespace steppe::ort {
@@ -25,16 +25,6 @@ std::map<std::string, std::string> own_entries(const OrtSessionOptions* session_
     if (std::string_view(keys[i]).starts_with(prefix)) entries[keys[i] + prefix.size()] = values[i];
   }
   return entries;
-}
-
-template <class Number>
-Number whole_number(const std::string& key, const std::string& text) {
-  Number number = 0;
-  const auto [end, problem] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (problem != std::errc() || *end != '\0' || text.starts_with('-')) {
-    fail(ErrorKind::kInvalidArgument, "the option {} is {}, but must be a whole number", key, quote(text));
-  }
-  return number;
 }
 
 Device first_gpu() {

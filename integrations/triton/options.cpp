@@ -1,23 +1,13 @@
 #include "options.h"
 
-#include <charconv>
 #include <map>
 #include <set>
 
 #include "base/fail.h"
+#include "base/whole_number.h"
 
 namespace steppe::triton {
 namespace {
-
-template <class Number>
-Number whole_number(const std::string& key, const std::string& text) {
-  Number number = 0;
-  const auto [end, problem] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (problem != std::errc() || *end != '\0' || text.starts_with('-')) {
-    fail(ErrorKind::kInvalidArgument, "the parameter {} is {}, but must be a whole number", key, quote(text));
-  }
-  return number;
-}
 
 /// Returns whether the key is one of Steppe's.
 bool set_own_option(SessionOptions& options, const std::string& key, const std::string& value) {

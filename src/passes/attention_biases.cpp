@@ -32,6 +32,14 @@ bool is_bias(Value x, const Shape& shape) {
          std::equal(shape.end() - 2, shape.end(), x.shape().end() - 2) && reads_table(x);
 }
 
+/// Whether a few maps lead from it to a maximum, as to a softmax's.
+bool feeds_softmax(const Rewriter& r, Value x) {
+  for (int step = 0; step < kMaxSearchDepth && r.only_user(x) && r.only_user(x)->is<prim::Map, prim::Reshape>(); ++step)
+    x = r.only_user(x);
+  return std::ranges::any_of(
+      r.users(x), [](Value user) { return user->is<prim::Reduce>() && user->as<prim::Reduce>()->op == MapOp::kMax; });
+}
+
 /// Whether adding it to any score gives the constant again.
 bool absorbs_scores(Value x) {
   const auto constant = uniform_constant(x);
@@ -62,7 +70,7 @@ std::unique_ptr<Graph> separate_biases(const Graph& graph, const Target& target)
   return rewriter.apply([&](Value value) {
     for (int place = 0; value->is_map(MapOp::kAdd) && place < 2; ++place) {
       const Value scores = value->inputs[place];
-      if (scores.shape() == value.shape() && are_scores(scores))
+      if (scores.shape() == value.shape() && are_scores(scores) && feeds_softmax(rewriter, value))
         return add_bias_first(rewriter, scores, value->inputs[1 - place]);
     }
     return Value();
