@@ -3,8 +3,8 @@
 #include <map>
 #include <sstream>
 
+#include "../text_options.h"
 #include "base/fail.h"
-#include "base/whole_number.h"
 #include "steppe/device.h"
 
 namespace steppe::ort {
@@ -39,20 +39,12 @@ ProviderOptions read_options(const OrtSessionOptions* session_options, std::opti
   ProviderOptions result{.has_gpu_tensors = tensors_gpu.has_value()};
   SessionOptions& options = result.session;
   for (const auto& [key, value] : own_entries(session_options, tensors_gpu ? kCudaPrefix : kPrefix)) {
-    if (key == "device") {
-      options.device = parse_device(value);
-      if (!options.device) fail(ErrorKind::kInvalidArgument, "the option device must be cpu, cuda or cuda:N");
-    } else if (key == "precision") {
-      options.precision = parse_precision(value);
-    } else if (key == "keep_fp32") {
+    if (key == "keep_fp32") {
       std::istringstream names(value);
       for (std::string name; std::getline(names, name, ',');) options.keep_fp32.push_back(name);
-    } else if (key == "cache_dir") {
-      options.cache_dir = value;
-    } else if (key == "gpu_mem_limit") {
-      options.gpu_mem_limit = whole_number<std::size_t>(key, value);
-    } else if (key == "threads") {
-      options.threads = whole_number<int>(key, value);
+    } else if (set_session_option(options, key, value)) {
+      if (key == "device" && !options.device)
+        fail(ErrorKind::kInvalidArgument, "the option device must be cpu, cuda or cuda:N");
     } else if (key == "user_compute_stream") {
       if (!tensors_gpu)
         fail(ErrorKind::kInvalidArgument, "the option {} needs {}, whose tensors are on the GPU", key,

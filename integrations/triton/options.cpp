@@ -3,31 +3,11 @@
 #include <map>
 #include <set>
 
+#include "../text_options.h"
 #include "base/fail.h"
-#include "base/whole_number.h"
 
 namespace steppe::triton {
 namespace {
-
-/// Returns whether the key is one of Steppe's.
-bool set_own_option(SessionOptions& options, const std::string& key, const std::string& value) {
-  if (key == "device") {
-    options.device = parse_device(value);
-  } else if (key == "precision") {
-    options.precision = parse_precision(value);
-  } else if (key == "keep_fp32") {
-    options.keep_fp32 = {value};
-  } else if (key == "cache_dir") {
-    options.cache_dir = value;
-  } else if (key == "gpu_mem_limit") {
-    options.gpu_mem_limit = whole_number<std::size_t>(key, value);
-  } else if (key == "threads") {
-    options.threads = whole_number<int>(key, value);
-  } else {
-    return false;
-  }
-  return true;
-}
 
 /// Returns whether the key is one of the ONNX Runtime backend's that has a meaning here.
 bool set_onnxruntime_option(Options& options, const std::string& key, const std::string& value) {
@@ -53,7 +33,7 @@ void set_options(Options& options, const std::string& model, const std::map<std:
   }
   // Steppe's own come second, so they win. Other keys are no error, since clients may read them as notes on the model.
   for (const auto& [key, value] : parameters) {
-    if (set_own_option(options.session, key, value) || used.contains(key)) continue;
+    if (set_session_option(options.session, key, value) || used.contains(key)) continue;
     const std::string hint =
         did_you_mean(key, {"device", "precision", "keep_fp32", "cache_dir", "gpu_mem_limit", "threads"});
     log(api::LogLevel::kWarning,
@@ -69,7 +49,7 @@ Options read_options(const Json& backend_config, const Json& model_config) {
   const Json command_line = backend_config.value("cmdline", Json::object());
   for (const auto& [key, value] : command_line.items()) {
     if (key == "default-max-batch-size") options.default_max_batch_size = whole_number<int>(key, value);
-    set_own_option(options.session, key, value);
+    set_session_option(options.session, key, value);
   }
 
   std::map<std::string, std::string> parameters;

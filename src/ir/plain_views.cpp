@@ -21,6 +21,12 @@ Value plain_pad(Value x, const std::vector<Dim>& before, const std::vector<Dim>&
   return shape == x.shape() ? x : builder_of(x).add(prim::Pad{before, after}, {x, fill}, x.dtype(), shape);
 }
 
+Value pad_rows_to_multiple(Value x, const Expr& elements) {
+  Shape after(x.rank(), 0);
+  after.back() = round_up(x.dim(-1), elements) - x.dim(-1);
+  return plain_pad(x, Shape(x.rank(), 0), after, builder_of(x).scalar(x.dtype(), 0));
+}
+
 Value stored_in_order(Value x, const Axes& order) {
   const Value reordered = builder_of(x).transpose(x, order);
   const Value stored = builder_of(x).add(prim::Stored{}, {reordered}, x.dtype(), reordered.shape());
@@ -33,6 +39,11 @@ Value stored_in_order(Value x, const Axes& order) {
 Value base_of(Value value) {
   while (value->is<prim::View, prim::Reshape>()) value = value->inputs[0];
   return value;
+}
+
+Value main_input(Value x) {
+  const auto whole = std::ranges::find(x->inputs, x.size(), &Value::size);
+  return x->is<prim::Map>() && whole != x->inputs.end() ? *whole : x->inputs[0];
 }
 
 std::optional<Axes> permutation_of(Value x) {

@@ -13,11 +13,16 @@ Builder& builder_of(Value x);
 
 Value plain_reshape(Value x, const Shape& shape);
 Value plain_pad(Value x, const std::vector<Dim>& before, const std::vector<Dim>& after, Value fill);
+/// `x` with zeros after its last axis, up to a multiple of `elements`.
+Value pad_rows_to_multiple(Value x, const Expr& elements);
 /// `x`, computed once and stored with its axes in `order`.
 Value stored_in_order(Value x, const Axes& order);
 
 /// What is left of `value` without its outer Views and Reshapes.
 Value base_of(Value value);
+
+/// The input of a map that is not broadcast, if it has one, and otherwise a node's first.
+Value main_input(Value x);
 
 /// The order in which a View that only transposes takes its input's axes.
 std::optional<Axes> permutation_of(Value x);

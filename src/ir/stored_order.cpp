@@ -4,6 +4,8 @@
 
 #include "ir/builder.h"
 
+#include "ir/plain_views.h"
+
 namespace steppe {
 namespace {
 
@@ -59,10 +61,7 @@ std::optional<Axes> stored_order(Value x) {
 
 bool are_scores(Value x) {
   constexpr int kMostSteps = 8;
-  for (int step = 0; step < kMostSteps && x->is<prim::Map, prim::Reshape>(); ++step) {
-    const auto whole = std::ranges::find(x->inputs, x.size(), &Value::size);
-    x = whole != x->inputs.end() ? *whole : x->inputs[0];
-  }
+  for (int step = 0; step < kMostSteps && x->is<prim::Map, prim::Reshape>(); ++step) x = main_input(x);
   return x->is<prim::MatMul>() && x.rank() >= 3 && !x->inputs[prim::MatMul::kB]->is_constant &&
          x->inputs[prim::MatMul::kA].dim(-1).is_constant();
 }

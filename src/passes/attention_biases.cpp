@@ -92,17 +92,14 @@ Value bias_operand(Rewriter& rewriter, const ScoreStep& step, const Shape& batch
   const Value addend = step.map->inputs[1 - step.place];
   const ScopedSources credit(rewriter, origin_of(rewriter, addend));
   const Value bias = step.operand(rewriter, addend);
-  const Dim keys = round_up(bias.dim(-1), kGroup);
-  Shape after(bias.rank(), 0);
-  after.back() = keys - bias.dim(-1);
-  const Value padded = plain_pad(bias, Shape(bias.rank(), 0), after, b.scalar(bias.dtype(), 0));
+  const Value padded = pad_rows_to_multiple(bias, kGroup);
   const Value groups = plain_reshape(padded, {floor_div(padded.size(), kGroup), 4, 4, 2});
   const Value reordered = plain_reshape(b.transpose(groups, {0, 2, 1, 3}), padded.shape());
   const Value stored = b.add(prim::Stored{}, {reordered}, bias.dtype(), padded.shape());
 
   const ScopedSources only_indexes(rewriter, {});
   Shape whole = step.shape();
-  whole.back() = keys;
+  whole.back() = padded.dim(-1);
   Shape stacked = batch;
   stacked.insert(stacked.end(), whole.end() - 2, whole.end());
   return b.reshape(b.expand(stored, whole), stacked);

@@ -22,10 +22,8 @@ Shape joined(Shape shape, const Shape& more) {
 /// Whether only maps, reshapes and convolutions lie between a reduction and this value, and few of them.
 bool follows_pooling(Value value) {
   constexpr int kMostSteps = 32;
-  for (int step = 0; step < kMostSteps && value->is<prim::Map, prim::Reshape, prim::View, prim::Conv>(); ++step) {
-    const auto whole = std::ranges::find(value->inputs, value.size(), &Value::size);
-    value = value->is<prim::Map>() && whole != value->inputs.end() ? *whole : value->inputs[0];
-  }
+  for (int step = 0; step < kMostSteps && value->is<prim::Map, prim::Reshape, prim::View, prim::Conv>(); ++step)
+    value = main_input(value);
   return value->is<prim::Reduce>();
 }
 
@@ -149,14 +147,11 @@ class Lowering {
   /// A GPU loads the channels as vectors, so they must be innermost in memory, and fill whole vectors.
   void make_vectors(Value& x, Value& weight) {
     const auto order = stored_order(x);
-    const Dim missing =
-        round_up(x.dim(-1), kGpuVectorBytes / size_of(gpu_->operand_dtype(x.dtype(), r_.precision()))) - x.dim(-1);
-    if (missing == 0 && (!order || order->back() == x.rank() - 1)) return;
-    const Shape before(x.rank(), 0);
-    const Shape after = joined(Shape(x.rank() - 1, 0), {missing});
-    const Value padded = plain_pad(x, before, after, b_.scalar(x.dtype(), 0));
+    const std::int64_t lanes = kGpuVectorBytes / size_of(gpu_->operand_dtype(x.dtype(), r_.precision()));
+    const Value padded = pad_rows_to_multiple(x, lanes);
+    if (padded == x && (!order || order->back() == x.rank() - 1)) return;
     x = b_.add(prim::Stored{}, {padded}, x.dtype(), padded.shape());
-    weight = plain_pad(weight, before, after, b_.scalar(x.dtype(), 0));
+    weight = pad_rows_to_multiple(weight, lanes);
   }
 
   /// Too little work for the tensor cores: each thread sums its own window.

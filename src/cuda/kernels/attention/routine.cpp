@@ -176,14 +176,14 @@ AttentionProblem AttentionRoutine::problem_in(Frame& frame, const AttentionKerne
     fail(ErrorKind::kInvalidArgument, "{} heads of {} queries are more than a GPU can launch at once", batch,
          queries(frame));
   }
-  AttentionProblem problem{
-      .queries = static_cast<int>(queries(frame)),
-      .keys = static_cast<int>(keys(frame)),
-      .scale = attention_.scale,
-      .query_tiles = divisor_for(divide_up(queries(frame), variant.tile_m)),
-      .batch = divisor_for(batch),
-      .is_query_major = attention_.masks_by_query ? 1 : 0,
-      .split_keys = static_cast<int>(kernel.split_keys(frame).value_or(split_keys(frame, variant)))};
+  const std::optional<std::int64_t> own_split = kernel.split_keys(frame);
+  AttentionProblem problem{.queries = static_cast<int>(queries(frame)),
+                           .keys = static_cast<int>(keys(frame)),
+                           .scale = attention_.scale,
+                           .query_tiles = divisor_for(divide_up(queries(frame), variant.tile_m)),
+                           .batch = divisor_for(batch),
+                           .is_query_major = attention_.masks_by_query ? 1 : 0,
+                           .split_keys = static_cast<int>(own_split ? *own_split : split_keys(frame, variant))};
   if (problem.split_keys < problem.keys) {
     problem.splits = static_cast<int>(divide_up(problem.keys, problem.split_keys));
     problem.partial_results = reinterpret_cast<float*>(scratch(frame));

@@ -200,10 +200,8 @@ bool repays_copies(const MatrixWork& work) {
 
 /// `x` with its last axis innermost, and padded to whole vectors.
 Value in_whole_vectors(Value x, const OperandTraits& operand) {
-  Shape after(x.rank(), 0);
-  after.back() = round_up(x.dim(-1), operand.lanes()) - x.dim(-1);
-  if (after.back() == 0 && lies_along(x, x.rank() - 1)) return x;
-  const Value padded = plain_pad(x, Shape(x.rank(), 0), after, builder_of(x).scalar(x.dtype(), 0));
+  const Value padded = pad_rows_to_multiple(x, operand.lanes());
+  if (padded == x && lies_along(x, x.rank() - 1)) return x;
   return builder_of(x).add(prim::Stored{}, {padded}, x.dtype(), padded.shape());
 }
 
