@@ -97,13 +97,14 @@ Value Builder::pool(MapOp op, Value x, const prim::Window& window) {
     return pool(op, pool(op, x, first), rest);
   }
   // Planes stay planes, so that neighbouring results read neighbouring pixels.
-  const auto order = stored_order(x);
-  const int channel_axis = x.rank() - 1;
-  const int position = order && order->back() == channel_axis - 1 ? 1 : channel_axis;
+  const auto stored = stored_order(x);
+  const bool is_planar = stored && stored->back() > 0 && stored->back() < x.rank() - 1;
+  const Axes order = is_planar ? *stored : axis_range(0, x.rank());
   const Value taps = unfold(x, rest, known(x.dtype(), {}, {identity_of(op, x.dtype())}));
   const Axes axes = axis_range(x.rank(), taps.rank());
-  const Value results = squeeze(reduce(op, move_axis(taps, channel_axis, position), axes, /*windowed=*/true), axes);
-  return move_axis(results, position, channel_axis);
+  Axes order_of_taps = order;
+  order_of_taps.insert(order_of_taps.end(), axes.begin(), axes.end());
+  return transpose(squeeze(reduce(op, transpose(taps, order_of_taps), axes, /*windowed=*/true), axes), inverse(order));
 }
 
 Value Builder::conv(Value x, Value weight, const prim::Window& window, std::int64_t groups) {

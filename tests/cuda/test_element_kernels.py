@@ -24,6 +24,7 @@ CASES = {
     "a window over transposed planes": op(
         "Conv", op("Transpose", "first", perm=[0, 1, 3, 2]), noise(10, 1, 3, 5), group=10, pads=[1, 2, 0, 2]
     ),
+    "a pool over transposed planes": op("MaxPool", op("Transpose", "first", perm=[0, 1, 3, 2]), kernel_shape=[3, 2]),
     "a softmax down columns": op("Softmax", "first", axis=2),
 }
 INPUTS = {"first": (np.float32, ["N", 10, "H", "W"]), "last": (np.float32, ["N", "H", "W", 24])}
@@ -38,6 +39,16 @@ def test_strips_end_at_any_extent(gpu, name, monkeypatch):
     # The second is shorter than a strip.
     feeds = [{"first": noise(2, 10, h, w), "last": noise(2, h, w, 24)} for h, w in [(19, 21), (3, 4)]]
     check(model, feeds, gpu)
+
+
+@pytest.mark.parametrize("perm", [[0, 1, 2, 3, 4], [0, 1, 4, 3, 2], [0, 1, 3, 4, 2]])
+def test_a_pool_of_planes_walks_them_as_they_are_stored(perm):
+    pool = op("MaxPool", op("Transpose", "x", perm=perm), kernel_shape=[3, 3, 3])
+    model, _ = model_of(
+        [op("Transpose", pool, perm=np.argsort(perm).tolist())], {"x": (np.float32, [2, 8, 20, 30, 40])}, 20
+    )
+    (kernel,) = steppe.explain(model.SerializeToString(), target="sm_90")["kernels"]
+    assert kernel["detail"] == "windows in strips"
 
 
 def test_a_window_costs_only_the_taps_that_reach_the_input(device):
