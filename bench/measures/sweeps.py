@@ -31,13 +31,13 @@ def added(launch: dict[str, str]) -> float:
 
 
 def kernel_times(table: Table) -> list[tuple[Choice, float]]:
-    """For each matrix kernel, with the launch that adds up its splits."""
+    """For each matrix kernel that has a choice of tiles, with the launch that adds up its splits."""
     times: dict[tuple[str, str, str], float] = defaultdict(float)
     for launch in table:
-        if launch["kind"] in MATRIX_KINDS and launch["note"]:
-            problem, _, schedule = launch["note"].rpartition(": ")
-            if launch["kind"] == "attention":
-                problem, schedule = launch["shape"], f"variant {launch['variant']}, {schedule}"
+        problem, _, schedule = (launch["note"] or "").rpartition(": ")
+        if launch["kind"] == "attention":
+            problem, schedule = launch["shape"], f"variant {launch['variant']}, {schedule}"
+        if launch["kind"] in MATRIX_KINDS and problem and schedule:
             times[launch["node"], f"{launch['kind']} {problem}", schedule] += added(launch)
     return [((problem, schedule), time) for (_, problem, schedule), time in times.items()]
 
