@@ -73,7 +73,7 @@ constexpr Switch kNoConditionalNodes{"STEPPE_NO_CONDITIONAL_NODES"};
 constexpr Switch kSmallParameters{"STEPPE_SMALL_PARAMETERS"};
 /// Gives GPU kernels 64-bit indices whatever the size of their tensors.
 constexpr Switch kWideIndices{"STEPPE_WIDE_INDICES"};
-/// The percentage of L1 that kernels prefer as shared memory: 100 unless set, or -1 to let the driver choose.
+/// The percentage of L1 that every kernel prefers as shared memory, or -1 to let the driver choose.
 constexpr Switch kCarveout{"STEPPE_CARVEOUT"};
 
 }  // namespace switches

@@ -9,6 +9,7 @@ import pytest
 
 import steppe
 from conftest import EMULATED_CHIPS
+from operator_cases import model_of, op
 from support import (
     assert_close,
     check,
@@ -70,6 +71,15 @@ def test_a_kernel_with_large_arguments_runs_under_a_driver_for_cuda_12_0(tmp_pat
     feed = {"x": whole_numbers((8, 32))}
     outputs = outputs_of_the_program(WIDE, feed, tmp_path, {"STEPPE_HOST_DRIVER": "12000"})
     assert_close(outputs, onnxruntime_outputs(WIDE, feed))
+
+
+@emulated
+@pytest.mark.parametrize("driver", ["12000", "13000"])
+def test_a_large_window_runs_whether_or_not_the_driver_can_give_it_more_l1(driver, tmp_path):
+    model, _ = model_of([op("MaxPool", "x", kernel_shape=[2, 1])], {"x": (np.float32, [1, 4, "H", "W"])}, 20)
+    feed = {"x": whole_numbers((1, 4, 131, 128))}
+    machine = {"STEPPE_HOST_GPU": "sm_90:1", "STEPPE_HOST_DRIVER": driver}
+    assert_close(outputs_of_the_program(model, feed, tmp_path, machine), onnxruntime_outputs(model, feed))
 
 
 @pytest.mark.parametrize("device", ["cuda"])

@@ -36,6 +36,10 @@ CUresult call(const std::function<void()>& body);
 /// $STEPPE_HOST_DRIVER, such as 12000 for CUDA 12.0, or else the version of the headers.
 int emulated_driver_version();
 
+inline void require_launch_carveouts() {
+  require(emulated_driver_version() >= 12060, "this driver has no carveout for a launch");
+}
+
 /// Both refuse when the thread has no current context.
 int current_device();
 const Chip& current_chip();

@@ -231,6 +231,10 @@ CUresult cuGraphAddDependencies_v2(CUgraph graph, const CUgraphNode* from, const
 CUresult cuGraphKernelNodeSetAttribute(CUgraphNode node, CUkernelNodeAttrID attribute,
                                        const CUkernelNodeAttrValue* value) {
   return call([&] {
+    if (attribute == CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) {
+      require_launch_carveouts();
+      return;
+    }
     require(attribute == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, "the node attribute is not emulated");
     const NodePlace& place = *Nodes::find(node);
     set_cluster((*Graphs::find(place.graph))[place.index].grid,

@@ -174,6 +174,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
         set_cluster(grid, {attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z});
       } else if (attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) {
         overlaps = attribute.value.programmaticStreamSerializationAllowed != 0 && grid.chip->capability >= 90;
+      } else if (attribute.id == CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) {
+        require_launch_carveouts();
       } else {
         require(attribute.id == CU_LAUNCH_ATTRIBUTE_IGNORE, "the launch attribute is not emulated");
       }

@@ -32,6 +32,8 @@ struct Launch {
   std::array<unsigned, 3> block{1, 1, 1};
   unsigned cluster = 1;  ///< Blocks in a cluster, along x.
   unsigned shared_bytes = 0;
+  /// The kernel gains more from a large L1 cache than from overlapping with its neighbours, which need shared memory.
+  bool prefers_l1 = false;
   std::vector<std::byte> parameter;
   /// Of an indirect routine: what to put in GPU memory. Its address then goes at the start of `parameter`.
   std::vector<std::byte> arguments;

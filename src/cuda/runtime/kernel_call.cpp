@@ -6,7 +6,7 @@ namespace steppe::cuda {
 
 CUresult submit(KernelCall& call, CUstream stream) noexcept {
   Launch& launch = call.launch;
-  std::array<CUlaunchAttribute, 2> attributes{};
+  std::array<CUlaunchAttribute, 3> attributes{};
   unsigned count = 0;
   if (call.programmatic_dependent_launch) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
@@ -15,6 +15,10 @@ CUresult submit(KernelCall& call, CUstream stream) noexcept {
   if (launch.cluster > 1) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     attributes[count++].value = cluster_attribute(launch);
+  }
+  if (launch.prefers_l1) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+    attributes[count++].value = large_l1_attribute();
   }
   const CUlaunchConfig config{launch.grid[0],  launch.grid[1],      launch.grid[2], launch.block[0],   launch.block[1],
                               launch.block[2], launch.shared_bytes, stream,         attributes.data(), count};

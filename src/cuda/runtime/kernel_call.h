@@ -29,6 +29,15 @@ inline CUlaunchAttributeValue cluster_attribute(const Launch& launch) {
   return value;
 }
 
+/// For `Launch::prefers_l1`. The share of shared memory still holds the kibibyte that the driver reserves for each
+/// block.
+inline CUlaunchAttributeValue large_l1_attribute() {
+  constexpr unsigned kPercentShared = 10;
+  CUlaunchAttributeValue value{};
+  value.sharedMemCarveout = kPercentShared;
+  return value;
+}
+
 /// Calls cuLaunchKernelEx. The stream's context must be current.
 CUresult submit(KernelCall& call, CUstream stream) noexcept;
 

@@ -38,6 +38,11 @@ CUgraphNode add_kernel(CUgraph graph, std::span<const CUgraphNode> dependencies,
     check(api.cuGraphKernelNodeSetAttribute(node, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &cluster),
           "give a graph's kernel its cluster");
   }
+  if (call.launch.prefers_l1) {
+    const CUlaunchAttributeValue carveout = large_l1_attribute();
+    check(api.cuGraphKernelNodeSetAttribute(node, CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, &carveout),
+          "give a graph's kernel its L1 cache");
+  }
   if (is_programmatic) {
     CUgraphEdgeData edge{};
     edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;

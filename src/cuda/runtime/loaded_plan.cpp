@@ -15,6 +15,7 @@ namespace {
 
 /// Half of L2 serves each multiprocessor, and the kernel that runs needs its share.
 constexpr std::int64_t kMostPrefetchedBytes = 10 << 20;
+constexpr int kFirstDriverWithLaunchCarveouts = 12060;
 
 RunSettings read_settings(const Card& card) {
   RunSettings settings;
@@ -27,6 +28,7 @@ RunSettings read_settings(const Card& card) {
       !settings.synchronizes_each_launch && !NamedRange::has_tool() && !switches::kNoLaunchThread.is_on();
   settings.poisons_memory = switches::kPoison.is_on();
   settings.forces_tile = switches::kTile.number(-1) >= 0;
+  settings.sets_carveouts = driver_version() >= kFirstDriverWithLaunchCarveouts && switches::kCarveout.text().empty();
   // Only the wgmma kernel can make room. Elsewhere a second graph would be the same as the first.
   if (const std::int64_t shared = card.uses_sm90_kernels ? switches::kSharedGpu.number(-1) : 0; shared >= 0)
     settings.shares_gpu = shared > 0;
@@ -126,6 +128,7 @@ bool LoadedPlan::prepare(Frame& frame, KernelCall& call) const {
         std::min(frame.values[plan.buffers[kernel.next_weights].bytes], kMostPrefetchedBytes);
   }
   if (!kernel.routine->prepare(frame, call.control, call.launch)) return false;
+  call.launch.prefers_l1 = call.launch.prefers_l1 && settings.sets_carveouts;
   call.function = kernel.variants.at(call.launch.variant);
   return true;
 }

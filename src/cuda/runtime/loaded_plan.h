@@ -21,6 +21,8 @@ struct RunSettings {
   bool synchronizes_each_launch = false;
   bool poisons_memory = false;
   bool forces_tile = false;
+  /// Whether `Launch::prefers_l1` counts.
+  bool sets_carveouts = false;
   /// Whether runs leave shared memory for concurrent runs, unless `ConcurrencyTracker` is to decide.
   std::optional<bool> shares_gpu;
   std::filesystem::path trace_file;

@@ -23,6 +23,8 @@ constexpr std::int64_t kMinSharedTaps = 9;
 constexpr std::int64_t kBusyThreads = 256;
 /// The same for a kernel whose other variant loads each tap for each result.
 constexpr std::int64_t kBusyStrips = 32;
+/// From this many results on each multiprocessor, reading an input again from L1 repays a change of its size.
+constexpr std::int64_t kManyResults = 1 << 15;
 /// The registers that may hold weights while the kernel before still runs.
 constexpr int kEarlyWords = 24;
 constexpr int kEarlyWordsWhenIdle = 112;
@@ -45,6 +47,10 @@ WindowTile window_tile(const Shape& pixels, std::int64_t taps) {
   }
   while (pixels.back().offset() % tile.lanes != 0) tile.lanes /= 2;
   return tile;
+}
+
+bool gathers(const Kernel& kernel) {
+  return std::ranges::any_of(kernel.members, [](Value member) { return member->is<prim::Gather>(); });
 }
 
 /// About the issue slots that a thread spends on each of its `elements`.
@@ -71,6 +77,8 @@ class ElementRoutine final : public GeneratedRoutine {
     const Windows windows = windows_of(kernel);
     const std::int64_t taps = windows.taps;
     if (taps > 0) detail = "windows";
+    if (!kernel.is_setup && !is_counted_ && (taps > 0 || gathers(kernel)))
+      rereading_results_ = want(product(kernel.domain()));
     // Setup kernels run once, so the time to compile them counts for more.
     int lanes = kernel.is_setup ? 1 : stores_only_halves(plan, kernel) && taps < kMinSharedTaps ? 8 : 4;
     // L2 takes atomics a sector at a time, so neighbouring threads should update neighbouring elements.
@@ -127,6 +135,7 @@ class ElementRoutine final : public GeneratedRoutine {
     launch.block = {block, 1, 1};
     launch.cluster = 1;
     launch.shared_bytes = 0;
+    launch.prefers_l1 = rereading_results_ && get(frame, *rereading_results_) >= kManyResults * card_.multiprocessors;
     write_arguments(frame, control, launch, problem);
     return true;
   }
@@ -153,8 +162,8 @@ class ElementRoutine final : public GeneratedRoutine {
       const bool has_vectors = has_aligned_rows && !windows.slides_along(static_cast<int>(wide.size()) - 1);
       return has_vectors && windows.taps < kMinSharedTaps ? std::nullopt : strips_along_windows(windows, shape);
     }
-    const bool gathers = std::ranges::any_of(kernel.members, [](Value member) { return member->is<prim::Gather>(); });
-    if (windows.has_loop || windows.taps > kMinSharedTaps || (has_aligned_rows && !gathers)) return std::nullopt;
+    if (windows.has_loop || windows.taps > kMinSharedTaps || (has_aligned_rows && !gathers(kernel)))
+      return std::nullopt;
     const std::vector<Strips> choices = strips_along_channels(shape);
     if (choices.empty()) return std::nullopt;
     // Strips give up vectors, so they must save a good deal of index arithmetic.
@@ -259,6 +268,8 @@ class ElementRoutine final : public GeneratedRoutine {
   }
 
   std::vector<Wanted> threads_;
+  /// The number of results, if several of them may read one element.
+  std::optional<Wanted> rereading_results_;
   Dim flat_threads_;
   std::int64_t busy_threads_ = kBusyThreads;
   bool is_shareable_;
