@@ -4,13 +4,13 @@ pipeline  A PyTorch kernel, a run and a PyTorch kernel, many times on one stream
           graph. Both must give the blocking form's bits, with flat memory.
 enqueue   The host's time for an enqueue from C++. The target is under 25 microseconds.
 streams   The runs a second from one thread with several streams. The target is twice the blocking rate.
-plugin    What ONNX Runtime and the plugin add to a bound run of each of --workloads. The target is 40 microseconds.
+plugin    What ONNX Runtime and the plugin add to a bound run of each case of --workloads. The two sessions take turns,
+          and the figure is the median difference, with its interquartile range. The target is 40 microseconds.
 """
 
 import argparse
 import ctypes
 import importlib
-import statistics
 import subprocess
 import time
 from collections.abc import Callable
@@ -22,7 +22,7 @@ import numpy as np
 
 import steppe
 from bench import driver, models, record, zoo
-from bench.harness import PRECISIONS, command_line, open_session, positive, steady
+from bench.harness import PRECISIONS, Call, command_line, once, open_session, positive, wait_until_idle
 from bench.measures.soak import resident_bytes
 from bench.measures.threads import ALLOWED_GROWTH
 from bench.workloads import recipes
@@ -31,6 +31,9 @@ from steppe import ort_plugin
 MOST_ENQUEUE_MICROSECONDS = 25
 LEAST_GAIN = 2
 MOST_PLUGIN_MICROSECONDS = 40
+PLUGIN_SECONDS_A_RUN = 25e-6
+WARM_UP_CALLS = 6
+LEAST_TURNS = 16
 STREAM_COUNTS = [1, 2, 4, 8]
 PICTURES = 16
 NON_BLOCKING = 1
@@ -130,24 +133,41 @@ def check_streams(args: argparse.Namespace, precision: str, recorder: record.Rec
     return gain >= LEAST_GAIN and wrong == 0
 
 
+def in_turns(calls: list[Call], seconds: float) -> np.ndarray:
+    """The microseconds of each call, by turn. Turns are short and reverse their order, so all meet the same clocks."""
+    for call in calls * WARM_UP_CALLS:
+        call()
+    wait_until_idle()  # CUDA graphs are built in the background.
+    turns: list[list[float]] = []
+    end = time.perf_counter() + seconds
+    while len(turns) < LEAST_TURNS or time.perf_counter() < end:
+        step = -1 if len(turns) % 2 else 1
+        # The first call of a turn finds the caches full of the other session's weights.
+        times = [[once(call) for _ in range(2)][-1] * 1e3 for call in calls[::step]]
+        turns.append(times[::step])
+    return np.array(turns)
+
+
 def check_plugin(args: argparse.Namespace, precision: str, recorder: record.Recorder) -> bool:
     onnxruntime, passed = importlib.import_module("onnxruntime"), True
     for name in args.workloads:
         folder = args.models / name
-        case = min(zoo.cases(folder), key=lambda case: (case / "input_0.pb").stat().st_size)
         options = ort_plugin.session_options(gpu_tensors=True, precision=precision)
         # ONNX Runtime's own rewrites would give Steppe another graph to run.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         sessions = open_session(folder, "cuda", precision), onnxruntime.InferenceSession(folder / "model.onnx", options)
-        feed = zoo.inputs(case)
-        engines = zip(sessions, (steppe, onnxruntime), strict=True)
-        bound = [bind(session, feed, session.run(None, feed), engine) for session, engine in engines]
-        calls = [partial(one.run_with_iobinding, binding) for one, (binding, _) in zip(sessions, bound, strict=True)]
-        rounds = [[steady(call, args.runs / 250) * 1e3 for call in calls] for _ in range(5)]
-        own, through = map(statistics.median, zip(*rounds, strict=True))
-        figures = {"Steppe, µs": own, "Plugin, µs": through, "Added, µs": through - own}
-        recorder.add_measure(f"{name}/{case.name} {precision}, bound", figures)
-        passed &= through - own <= MOST_PLUGIN_MICROSECONDS
+        for case in zoo.cases(folder):
+            feed = zoo.inputs(case)
+            calls: list[Call] = [
+                partial(session.run_with_iobinding, bind(session, feed, session.run(None, feed), engine)[0])
+                for session, engine in zip(sessions, (steppe, onnxruntime), strict=True)
+            ]
+            turns = in_turns(calls, args.runs * PLUGIN_SECONDS_A_RUN)
+            own, through = np.median(turns, axis=0).tolist()
+            low, added, high = np.percentile(turns[:, 1] - turns[:, 0], [25, 50, 75]).tolist()
+            figures = {"Steppe, µs": own, "Plugin, µs": through, "Added, µs": added, "Spread, µs": high - low}
+            recorder.add_measure(f"{name}/{case.name} {precision}, bound", figures)
+            passed &= added <= MOST_PLUGIN_MICROSECONDS
     return passed
 
 
@@ -159,7 +179,7 @@ def main(suite: str, arguments: list[str]) -> int:
     parser.add_argument("--parts", nargs="+", default=list(PARTS), choices=PARTS)
     parser.add_argument("--runs", type=positive, default=10_000, help="of the pipeline; the other parts scale with it")
     parser.add_argument("--precisions", nargs="+", default=["tf32"], choices=PRECISIONS)
-    parser.add_argument("--workloads", nargs="+", default=["resnet50"], choices=recipes.CASES, metavar="NAME")
+    parser.add_argument("--workloads", nargs="+", default=list(recipes.CASES), choices=recipes.CASES, metavar="NAME")
     parser.add_argument("--program", type=Path, default=Path("build/tests/enqueue_cost"))
     models.add_option(parser)
     record.add_options(parser)
@@ -167,6 +187,6 @@ def main(suite: str, arguments: list[str]) -> int:
     if "enqueue" in args.parts and not args.program.is_file():
         parser.error(f"there is no program {args.program}")
     recorder = record.start(parser, suite, "cuda", args)
-    models.need_workloads(parser, args.models, {"resnet50", *args.workloads})
+    models.need_workloads(parser, args.models, {"resnet50", *(args.workloads if "plugin" in args.parts else [])})
     right = [PARTS[part](args, precision, recorder) for part in args.parts for precision in args.precisions]
     return int(not all(right))

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <unordered_map>
 
 #include "base/fail.h"
 #include "steppe/device.h"
@@ -152,7 +153,29 @@ std::string main_graph_name(const OrtGraph* graph) {
 
 }  // namespace
 
-Nodes nodes_of(const OrtGraph* graph) { return get_all(api().Graph_GetNumNodes, api().Graph_GetNodes, graph); }
+// ONNX Runtime lists nodes depth first, and numbers them as the file has them. Kernels are launched in the order of
+// their nodes, which decides which of them overlap.
+Nodes nodes_of(const OrtGraph* graph) {
+  Nodes nodes = get_all(api().Graph_GetNumNodes, api().Graph_GetNodes, graph);
+  // A node that a rewrite made has a late number, so it takes the place of its first reader.
+  std::unordered_map<const OrtNode*, std::size_t> places;
+  std::unordered_map<std::string, std::size_t> first_reads;
+  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
+    std::size_t place = get(api().Node_GetId, *node);
+    for (const OrtValueInfo* value : outputs_of(*node)) {
+      const auto read = value != nullptr ? first_reads.find(name_of(value)) : first_reads.end();
+      if (read != first_reads.end()) place = std::min(place, read->second);
+    }
+    for (const OrtValueInfo* value : values_read(*node)) {
+      std::size_t& first = first_reads.try_emplace(name_of(value), place).first->second;
+      first = std::min(first, place);
+    }
+    places[*node] = place;
+  }
+  std::ranges::stable_sort(nodes, {}, [&](const OrtNode* node) { return places.at(node); });
+  return nodes;
+}
+
 Values inputs_of(const OrtNode* node) { return get_all(api().Node_GetNumInputs, api().Node_GetInputs, node); }
 Values outputs_of(const OrtNode* node) { return get_all(api().Node_GetNumOutputs, api().Node_GetOutputs, node); }
 

@@ -13,7 +13,7 @@ namespace steppe::ort {
 using Nodes = std::vector<const OrtNode*>;
 using Values = std::vector<const OrtValueInfo*>;
 
-/// Each after those that it reads.
+/// In the order of the file, and each after those that it reads.
 Nodes nodes_of(const OrtGraph* graph);
 
 /// Whether it is the body of an If, a Loop or a Scan.

@@ -1,7 +1,6 @@
 #include "options.h"
 
 #include <map>
-#include <sstream>
 
 #include "../text_options.h"
 #include "base/fail.h"
@@ -39,10 +38,7 @@ ProviderOptions read_options(const OrtSessionOptions* session_options, std::opti
   ProviderOptions result{.has_gpu_tensors = tensors_gpu.has_value()};
   SessionOptions& options = result.session;
   for (const auto& [key, value] : own_entries(session_options, tensors_gpu ? kCudaPrefix : kPrefix)) {
-    if (key == "keep_fp32") {
-      std::istringstream names(value);
-      for (std::string name; std::getline(names, name, ',');) options.keep_fp32.push_back(name);
-    } else if (set_session_option(options, key, value)) {
+    if (set_session_option(options, key, value)) {
       if (key == "device" && !options.device)
         fail(ErrorKind::kInvalidArgument, "the option device must be cpu, cuda or cuda:N");
     } else if (key == "user_compute_stream") {

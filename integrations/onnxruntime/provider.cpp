@@ -1,5 +1,6 @@
 #include "provider.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/fail.h"
@@ -25,6 +26,20 @@ bool names_nodes_of(const Model& model, const std::string& pattern) {
   } catch (const Error&) {
     return false;
   }
+}
+
+/// What `keep_fp32` names in one group of nodes. The rest may be in another.
+std::vector<std::string> patterns_for(const Model& model, const std::vector<std::string>& lists) {
+  std::vector<std::string> patterns;
+  for (const std::string& list : lists) {
+    if (names_nodes_of(model, list)) {
+      patterns.push_back(list);
+    } else {
+      std::ranges::copy_if(onnx::split_patterns(list), std::back_inserter(patterns),
+                           [&](const std::string& pattern) { return names_nodes_of(model, pattern); });
+    }
+  }
+  return patterns;
 }
 
 std::string_view run_entry(const OrtRunOptions* run_options, const char* key) {
@@ -131,15 +146,18 @@ void Provider::compile(const OrtGraph** graphs, const OrtNode** nodes, std::size
     const Model model = read_model(graphs[i], nodes_of(graphs[i]), inputs_of(nodes[i]), outputs_of(nodes[i]),
                                    /*copies_weights=*/true, /*keeps_defaults=*/options_.has_gpu_tensors);
     ProviderOptions own = options_;
-    std::erase_if(own.session.keep_fp32, [&](const std::string& pattern) { return !names_nodes_of(model, pattern); });
+    own.session.keep_fp32 = patterns_for(model, options_.session.keep_fp32);
     kept_.insert(own.session.keep_fp32.begin(), own.session.keep_fp32.end());
     made.push_back(std::make_unique<FusedNode>(model, own));
   }
-  for (const std::string& pattern : options_.session.keep_fp32) {
-    if (is_in_subgraph_ || kept_.contains(pattern)) continue;
-    fail(ErrorKind::kInvalidArgument,
-         "keep_fp32 names {}, but Steppe was given no such node. ONNX Runtime's own rewrites may have renamed it",
-         quote(pattern));
+  for (const std::string& list : options_.session.keep_fp32) {
+    if (is_in_subgraph_ || kept_.contains(list)) continue;
+    for (const std::string& pattern : onnx::split_patterns(list)) {
+      if (pattern.empty() || kept_.contains(pattern)) continue;
+      fail(ErrorKind::kInvalidArgument,
+           "keep_fp32 names {}, but Steppe was given no such node. ONNX Runtime's own rewrites may have renamed it",
+           quote(pattern));
+    }
   }
   for (const auto& node : made) nodes_.push_back(node.get());
   for (std::size_t i = 0; i < count; ++i) compiled[i] = made[i].release();

@@ -56,10 +56,7 @@ void add_named(const Model& model, std::string_view pattern, Nodes& chosen) {
   // A name may itself hold a comma or a star.
   if (add_if(model, chosen, [&](const NodeProto& node) { return node.name == pattern; })) return;
   if (pattern.find(',') != std::string_view::npos) {
-    for (std::size_t start = 0, end = 0; end != pattern.size(); start = end + 1) {
-      end = std::min(pattern.find(',', start), pattern.size());
-      add_named(model, pattern.substr(start, end - start), chosen);
-    }
+    for (const std::string& piece : split_patterns(pattern)) add_named(model, piece, chosen);
     return;
   }
   const auto is_meant = [&](const NodeProto& node) {
@@ -93,6 +90,15 @@ void for_each_within(const NodeProto& node, const std::function<void(const NodeP
   for (const GraphProto* subgraph : subgraphs_of(node)) {
     for (const NodeProto& inner : subgraph->nodes) for_each_within(inner, visit);
   }
+}
+
+std::vector<std::string> split_patterns(std::string_view list) {
+  std::vector<std::string> patterns;
+  for (std::size_t start = 0, end = 0; end != list.size(); start = end + 1) {
+    end = std::min(list.find(',', start), list.size());
+    patterns.emplace_back(list.substr(start, end - start));
+  }
+  return patterns;
 }
 
 std::vector<PlacedNode> select_nodes(const Model& model, const std::vector<std::string>& patterns) {

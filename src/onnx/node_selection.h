@@ -23,4 +23,7 @@ void for_each_within(const NodeProto& node, const std::function<void(const NodeP
 /// which is called `caller/node`, stands for its caller. Fails if a name matches nothing.
 STEPPE_API std::vector<PlacedNode> select_nodes(const Model& model, const std::vector<std::string>& patterns);
 
+/// The patterns of a list with commas between.
+STEPPE_API std::vector<std::string> split_patterns(std::string_view list);
+
 }  // namespace steppe::onnx

@@ -26,6 +26,6 @@ def test_each_part_gives_its_figures(device, tmp_path, capsys):
         ort_plugin.library_path()
         parts["plugin"] = "Added, µs"
     options = ["--models", tmp_path, "--program", BUILD / "tests/enqueue_cost", "--runs", 40, "--out", tmp_path]
-    serving.main("serving", [*map(str, options), "--parts", *parts])
+    serving.main("serving", [*map(str, options), "--workloads", "resnet50", "--parts", *parts])
     printed = capsys.readouterr().out
     assert all(figure in printed for figure in parts.values()), printed

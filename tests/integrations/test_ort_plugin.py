@@ -1,5 +1,6 @@
 """Steppe as a provider inside the installed ONNX Runtime, which may be any release from 1.23."""
 
+import csv
 import json
 import os
 import subprocess
@@ -13,7 +14,7 @@ import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 from steppe import errors, ort_plugin
-from support import ROOT, assert_close, model_from_text, onnxruntime_outputs, raises, random_array
+from support import ROOT, assert_close, model_from_text, onnxruntime_outputs, open_session, raises, random_array
 
 try:
     ort_plugin.library_path()
@@ -243,3 +244,27 @@ ort.InferenceSession(sys.stdin.buffer.read(), options)"""
     assert finished.returncode == 1
     assert b"no GPU is usable: no NVIDIA driver was found" in finished.stderr
     assert b"Falling back" not in finished.stdout
+
+
+@pytest.mark.parametrize("device", ["cuda"])
+def test_kernels_are_launched_in_the_order_of_the_file(device, tmp_path, monkeypatch):
+    text = """g (float[N,4] x) => (float[N,4] y, float[N,4] z) {
+      [a] a = Softmax(x)  [b] b = LogSoftmax(x)  [c] y = MatMul(a, w)  [d] z = MatMul(b, w)
+    }"""
+    traces = [tmp_path / "own.tsv", tmp_path / "plugin.tsv"]
+    for trace, open_model in zip(traces, (open_session, open_in_ort), strict=True):
+        monkeypatch.setenv("STEPPE_TRACE", str(trace))
+        open_model(model_of(text), device).run(None, {"x": X})
+    own, through = (csv.DictReader(trace.read_text().splitlines()[1:], delimiter="\t") for trace in traces)
+    kinds = [launch["kind"] for launch in own]
+    assert kinds == ["row", "row", "matmul", "matmul"]
+    assert [launch["kind"] for launch in through] == kinds
+
+
+@shares
+@pytest.mark.parametrize("names", ["left,right", "one,two", ""])
+def test_keep_fp32_takes_a_list_over_several_groups_and_a_name_with_a_comma(names):
+    model = model_of(f"g (float[N,4] x) => (float[N,4] y) {{ a = Neg(x) b = Abs(a) c = {FOREIGN}(b) y = Add(b, c) }}")
+    for index, name in ((0, "left"), (1, "one,two"), (3, "right")):
+        model.graph.node[index].name = name
+    assert_close(open_in_ort(model, keep_fp32=names).run(None, {"x": X}), onnxruntime_outputs(model, {"x": X}))

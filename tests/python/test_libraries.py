@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(
 
 MODELS = {
     "features": "sentence-transformers/all-MiniLM-L6-v2",
-    "causal": "distilbert/distilgpt2",
+    "causal": "openai-community/gpt2",
     "seq2seq": "google-t5/t5-small",
     "speech": "openai/whisper-tiny",
 }
