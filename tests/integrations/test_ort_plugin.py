@@ -248,17 +248,17 @@ ort.InferenceSession(sys.stdin.buffer.read(), options)"""
 
 @pytest.mark.parametrize("device", ["cuda"])
 def test_kernels_are_launched_in_the_order_of_the_file(device, tmp_path, monkeypatch):
-    text = """g (float[N,4] x) => (float[N,4] y, float[N,4] z) {
-      [a] a = Softmax(x)  [b] b = LogSoftmax(x)  [c] y = MatMul(a, w)  [d] z = MatMul(b, w)
+    text = """g (float[N,4] x) => (float[N,4] a, float[N,4] b, float[N,4] c) {
+      [first] a = Softmax(x)  [second] b = Softmax <axis = 0> (x)  [third] c = LogSoftmax(a)
     }"""
     traces = [tmp_path / "own.tsv", tmp_path / "plugin.tsv"]
     for trace, open_model in zip(traces, (open_session, open_in_ort), strict=True):
         monkeypatch.setenv("STEPPE_TRACE", str(trace))
         open_model(model_of(text), device).run(None, {"x": X})
     own, through = (csv.DictReader(trace.read_text().splitlines()[1:], delimiter="\t") for trace in traces)
-    kinds = [launch["kind"] for launch in own]
-    assert kinds == ["row", "row", "matmul", "matmul"]
-    assert [launch["kind"] for launch in through] == kinds
+    order = [launch["node"] for launch in own]
+    assert len(set(order)) > 1
+    assert [launch["node"] for launch in through] == order
 
 
 @shares

@@ -102,16 +102,45 @@ def test_ddddocr_reads_what_onnxruntime_reads(device):
     assert agree.relative_error(got, expected) <= 2e-2
 
 
-def test_kokoro_gives_onnxruntimes_pitch_and_features(device):
-    """The waveform itself cannot be compared: its phase integrates the pitch, and so every rounding before it."""
+def kokoro():
     model = onnx.load(fetched(hf_hub_download, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx"))
+    return model, {"input_ids": [[0, 50, 0]], "style": support.random_array((1, 256)) / 10, "speed": [8.0]}
+
+
+def test_kokoro_gives_onnxruntimes_pitch_and_features(device):
+    """The waveform is too sensitive to compare: ONNX Runtime's own changes wholly if `style` is scaled by 1.00001."""
+    model, feed = kokoro()
     for node in model.graph.node:
         if node.name.endswith(("generator/f0_upsamp/Resize", "generator/ups.0/ConvTranspose")):
             model.graph.output.add(name=node.output[0])
-    feed = {"input_ids": [[0, 50, 0]], "style": support.random_array((1, 256)) / 10, "speed": [8.0]}
     waveform, *got = support.run(model, feed, device)
     expected_waveform, *expected = zoo.reference_session(model.SerializeToString()).run(None, feed)
     assert len(got) == 2
     assert agree.relative_error(got, expected) <= 5e-2
     assert waveform.shape == expected_waveform.shape
     assert np.isfinite(waveform).all()
+
+
+def magnifies_roundings(node):
+    """Whether a node of Kokoro quantises, or works on the phase of its source."""
+    is_of_phase = node.op_type in ("Sin", "CumSum") and "m_source" in node.name
+    return is_of_phase or node.name.endswith("generator/Transpose_3") or node.op_type.startswith("DynamicQuantize")
+
+
+def test_each_stage_of_kokoro_gives_onnxruntimes_answers_from_its_inputs(device):
+    model, feed = kokoro()
+    nodes = model.graph.node
+    made = {name for node in nodes for name in node.output}
+    # ONNX Runtime rounds an LSTM's state to 8 bits, and Steppe does not.
+    recurrent = {node.output[0] for node in nodes if node.op_type == "DynamicQuantizeLSTM"}
+    cuts = sorted(recurrent | {node.input[0] for node in nodes if magnifies_roundings(node)} & made)
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in cuts)
+    expected = zoo.reference_session(model.SerializeToString(), optimize=False).run(None, feed)
+    for node in nodes:
+        node.input[:] = [f"given {name}" if name in cuts else name for name in node.input]
+    for name, array in zip(cuts, expected[1:], strict=True):
+        element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        model.graph.input.append(onnx.helper.make_tensor_value_info(f"given {name}", element_type, array.shape))
+        feed[f"given {name}"] = array
+    for name, got, wanted in zip(["waveform", *cuts], support.run(model, feed, device), expected, strict=True):
+        assert agree.relative_error([got], [wanted]) <= (2e-2 if name in recurrent else FLOAT32), name
