@@ -14,8 +14,6 @@ constexpr std::int64_t kBlock = prim::Attention::kBlockSize;
 /// make up for that would overflow a half. The gap is relative, so a row that is masked throughout hides nothing.
 constexpr double kHidingGap = 60000;
 constexpr double kMostBias = 1000;
-/// With no more keys, a tile or two holds them all.
-constexpr std::int64_t kFewKeys = 128;
 
 bool hides(Value x) {
   const auto constant = uniform_constant(x);

@@ -6,6 +6,9 @@
 
 namespace steppe {
 
+/// A tile or two holds so many keys, which leaves a mask's blocks little to skip.
+constexpr int kFewKeys = 128;
+
 /// A map of the old graph on the way from q kᵀ to the softmax.
 struct ScoreStep {
   Value map;

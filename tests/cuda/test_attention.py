@@ -1,11 +1,14 @@
 """The attention kernels on heads of any size, and masks whose hidden blocks they skip. Each tile is forced in turn."""
 
+import csv
+
 import numpy as np
 import pytest
 
 import steppe
+from conftest import EMULATED_CHIPS
 from operator_cases import f32, i64, is_emulated, model_of, op
-from support import assert_close, onnxruntime_outputs, open_session, random_array
+from support import assert_close, onnxruntime_outputs, open_session, outputs_of_the_program, random_array
 
 LEAST = np.finfo(np.float32).min
 
@@ -125,6 +128,31 @@ def test_a_mask_gives_the_files_answer(gpu, pattern, spelling, monkeypatch):
     adjust, encode = SPELLINGS[spelling]
     feed = operands(2, 1, 290, 530, 16) | {"mask": encode(visible(pattern))}
     check(attention(adjust, zeroes_nans=spelling == "infinite"), [feed], gpu, monkeypatch)
+
+
+@pytest.mark.parametrize(("size", "value_size"), [(128, 72), (256, 256), (280, 320)])
+def test_mma_sync_with_queries_in_shared_memory(gpu, size, value_size, monkeypatch):
+    """The masks hide some tiles from half of a block's warps, and the first keys from whole blocks."""
+    if is_emulated(gpu) and gpu != "cuda:0":
+        pytest.skip("not in an emulated GPU's sample")
+    monkeypatch.setenv("STEPPE_NO_HOPPER_KERNELS", "1")
+    adjust, encode = SPELLINGS["infinite"]
+    feed = operands(2, 1, 150, 270, size, value_size)
+    seen = [visible("causal", 150, 270), visible("scattered", 150, 270)]
+    feed["mask"] = encode(np.concatenate(seen))
+    check(attention(adjust, scale=size**-0.5, zeroes_nans=True), [feed], gpu, monkeypatch)
+
+
+@pytest.mark.skipif(not EMULATED_CHIPS, reason="only the emulator can pose as a card of five multiprocessors")
+def test_mma_sync_pairs_long_causal_tiles_with_short_ones(tmp_path):
+    """Ten blocks share 17 tiles of queries."""
+    adjust, encode = SPELLINGS["added"]
+    feed = operands(1, 1, 1030, 1040, 8) | {"mask": encode(visible("causal", 1030, 1040))}
+    model = model_for(attention(adjust), feed)
+    machine = {"STEPPE_HOST_GPU": "sm_89:5", "STEPPE_TRACE": "trace.tsv"}
+    assert_close(outputs_of_the_program(model, feed, tmp_path, machine), onnxruntime_outputs(model, feed), 5e-3, 5e-3)
+    launches = csv.DictReader((tmp_path / "trace.tsv").read_text().splitlines()[1:], delimiter="\t")
+    assert [launch["grid"] for launch in launches if launch["kind"] == "attention"] == ["10x1x1"]
 
 
 @pytest.mark.parametrize(("precision", "value_size"), [("fp32", 16), ("tf32", 160)])

@@ -27,6 +27,15 @@ STEPPE_DEVICE AttentionWork attention_work(const AttentionProblem& p, int item) 
   return {item, inner * kTileM, value_column, first_key, end_key};
 }
 
+/// For a grid with fewer blocks than `items`. Every second wave goes backwards, which evens out work that shrinks from
+/// item to item.
+template <class Traits, int kTileM, bool kMaySplit, class Visit>
+STEPPE_DEVICE void for_each_attention_work(const AttentionProblem& p, int items, Visit visit) {
+#pragma unroll 1
+  for (unsigned first = 0, place = blockIdx.x; first + place < items; first += gridDim.x, place = gridDim.x - 1 - place)
+    visit(attention_work<Traits, kTileM, kMaySplit>(p, first + place));
+}
+
 /// What a block of the mask does to its scores.
 enum BlockState : unsigned { kHiddenBlock = 0, kClearBlock = 1, kMixedBlock = 3 };
 

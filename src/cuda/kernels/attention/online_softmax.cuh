@@ -56,6 +56,13 @@ class OnlineSoftmax {
   /// first row of the tile's states is the warp's.
   template <class ColumnsOf>
   STEPPE_DEVICE bool update(Scores& scores, const KeyTile& tile, ColumnsOf columns_of) {
+    return update(scores, tile, columns_of, [] {});
+  }
+
+  /// The same, but it calls `on_move` as soon as `rescale` is due. No branch then follows the exponentials, so they can
+  /// run under the product that takes them.
+  template <class ColumnsOf, class OnMove>
+  STEPPE_DEVICE bool update(Scores& scores, const KeyTile& tile, ColumnsOf columns_of, OnMove on_move) {
     float scale = p_.scale;
     if constexpr (Traits::kHasBias) {
       bias_.for_each(args_, batch_, query_, tile.key,
@@ -79,6 +86,7 @@ class OnlineSoftmax {
     }
     float shifts[kRows];
     const bool has_moved = raise_maxima(scores, scale, shifts);
+    if (has_moved) on_move();
     const float factor = scale * kLog2E;
     for_each(scores, [&](float& score, int i, int /*column*/) {
       score = quick_exp2(fmaf(score, factor, shifts[i]));

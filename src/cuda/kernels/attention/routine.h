@@ -49,6 +49,7 @@ class AttentionRoutine final : public GeneratedRoutine {
   std::byte* address_of_operand(Frame& frame, int matrix) const { return address_of(frame, operands_.at(matrix)); }
   std::int64_t row_stride(Frame& frame, int matrix) const { return get(frame, row_strides_.at(matrix)); }
   AttentionOperands operands(Frame& frame) const;
+  bool masks_by_query() const { return attention_.masks_by_query; }
   bool may_split() const { return may_split_; }
   bool may_transpose() const { return main_phase_ > 0; }
   std::byte* transposed_values(Frame& frame) const { return scratch(frame) + get(frame, transposed_offset_); }

@@ -12,21 +12,39 @@ struct WithoutBlocks : Traits {
   static constexpr int kBlockSize = 0;
 };
 
-/// Each warp has `kMmasM` times 16 queries, and a stage has `kTileN` keys.
-template <class Traits, int kTileN, int kMmasM, bool kMaySplit>
+/// Each warp has `kMmasM` times 16 queries, and a stage has `kTileN` keys. With one stage, the values load under the
+/// product with the keys and the next keys under that with the values, which takes a second barrier.
+template <class Traits, int kWarps, int kMmasM, int kTileN, int kStages, QueriesIn kQueriesIn, bool kMaySplit>
 class Sm80Attention {
   using Arguments = typename Traits::Arguments;
   using T = typename ElementOf<Traits::kType>::Type;
 
  public:
-  STEPPE_DEVICE explicit Sm80Attention(const Arguments& args)
-      : args_(args),
-        p_(args.problem),
-        work_(attention_work<Traits, kTileM, kMaySplit>(p_, blockIdx.x)),
-        first_query_(work_.query + first_row_of_warp() + lane() / 4) {}
+  /// The grid has a block for each work item.
+  static STEPPE_DEVICE void run(const Arguments& args) {
+    Sm80Attention block(args, attention_work<Traits, kTileM, kMaySplit>(args.problem, blockIdx.x));
+    begin_kernel(args.control);
+    block.attend();
+    end_kernel(args.control);
+  }
 
-  STEPPE_DEVICE void run() {
-    begin_kernel(args_.control);
+  /// The grid may have fewer.
+  static STEPPE_DEVICE void run_persistent(const Arguments& args) {
+    const AttentionProblem& p = args.problem;
+    const int items = p.batch.value * p.query_tiles.value * value_slices(Traits::kValueSize);
+    begin_kernel(args.control);
+    for_each_attention_work<Traits, kTileM, kMaySplit>(p, items, [&](const AttentionWork& work) {
+      Sm80Attention(args, work).attend();
+      __syncthreads();
+    });
+    end_kernel(args.control);
+  }
+
+ private:
+  STEPPE_DEVICE Sm80Attention(const Arguments& args, const AttentionWork& work)
+      : args_(args), p_(args.problem), work_(work), first_query_(work.query + first_row_of_warp() + lane() / 4) {}
+
+  STEPPE_DEVICE void attend() {
     Index offsets[3];
     evaluate<typename Traits::Offsets>(args_, work_.batch, 0, 0, offsets);
 #pragma unroll
@@ -34,50 +52,72 @@ class Sm80Attention {
     matrices_[2] += work_.value_column;
     KeyTiles<Traits, kTileM, kTileN> tiles(args_, work_);
     // The first keys are seldom hidden, so their loads do not wait for the mask's blocks.
-    stage_tile(work_.first_key, shared_memory());
+    stage_ahead(work_.first_key, 0);
     Columns own_columns = fetch_columns({work_.first_key, kMixedBlock});
-    if constexpr (kKeepsQueries) {
+    if constexpr (kQueriesIn == QueriesIn::kRegisters) {
 #pragma unroll
       for (int step = 0; step < kMmasK; ++step) load_queries(queries_[step], step);
+    } else if constexpr (kQueriesIn == QueriesIn::kSharedMemory) {
+      stage<kTileM, kKeyBytes, kKeyPitch>(0, work_.query, p_.queries, Traits::kHeadSize, kQueriesOffset);
     }
     KeyTile next = tiles.next();
     if (Traits::kBlockSize > 0 && next.key != work_.first_key) {
       cp_async_wait_all();
-      stage_tile(next.key, shared_memory());
+      stage_ahead(next.key, 0);
       own_columns = fetch_columns(next);
     }
     Softmax softmax(args_, work_.batch, first_query_);
 #pragma unroll 1
-    for (int side = 0; next.key < work_.end_key; side ^= 1) {
+    for (int stage = 0; next.key < work_.end_key; stage = other(stage)) {
       const KeyTile tile = next;
       next = tiles.next();
-      char* stage = shared_memory() + side * kStageBytes;
-      auto* columns = reinterpret_cast<Columns*>(stage + kTileN * (kKeyPitch + kValuePitch));
-      if (threadIdx.x < kTileN) columns[threadIdx.x] = own_columns;
-      cp_async_wait_all();
-      __syncthreads();
-      if (next.key < work_.end_key) {
-        stage_tile(next.key, shared_memory() + (side ^ 1) * kStageBytes);
+      auto* columns = reinterpret_cast<Columns*>(shared_memory() + stage + kTileN * (kKeyPitch + kValuePitch));
+      const auto publish_columns = [&] {
+        if (threadIdx.x < kTileN) columns[threadIdx.x] = own_columns;
+      };
+      const auto advance = [&] {
+        cp_async_wait_all();
+        __syncthreads();
+        if (next.key >= work_.end_key) return;
+        stage_ahead(next.key, other(stage));
         own_columns = fetch_columns(next);
-      }
-      if (kMaySplit && work_.query + first_row_of_warp() >= p_.queries) continue;  // As in decoding.
-      softmax.prefetch(tile);
-      Scores scores = {};
-      if constexpr (kKeepsQueries) {
-        multiply_keys(scores, stage);
+      };
+      if constexpr (kStages == 2) {
+        publish_columns();
+        advance();
       } else {
-        multiply_long_keys(scores, stage);
+        cp_async_wait_all();
+        __syncthreads();
+        publish_columns();
+        stage_values(tile.key, stage);
       }
       const KeyTile own = kTileM > kMaskBlock ? tile.row(first_row_of_warp() / kMaskBlock) : tile;
-      if (softmax.update(scores, own, [&](int place, int /*key*/) { return columns[place]; })) softmax.rescale(sums_);
+      // A warp may have no queries, as in decoding, or only hidden ones, as above a causal mask's diagonal.
+      const bool is_idle = (kMaySplit && work_.query + first_row_of_warp() >= p_.queries) ||
+                           (kTileM > kMaskBlock && own.state(0) == kHiddenBlock);
+      Scores scores;
+      if (!is_idle) {
+#pragma unroll
+        for (int n = 0; n < kMmasM * kTileN / 2; ++n) scores[n % kMmasM][n / kMmasM] = 0.F;
+        softmax.prefetch(tile);
+        if constexpr (kStage.keeps_queries()) {
+          multiply_keys(scores, stage);
+        } else {
+          multiply_long_keys(scores, shared_memory() + stage);
+        }
+      }
+      if constexpr (kStages == 1) advance();
+      if (is_idle) continue;
+      // With no path for a hidden block, the scores stay in the registers that the product left them in.
+      const KeyTile visible{own.key, own.state(0) == kClearBlock ? kClearBlock : kMixedBlock};
+      softmax.update(
+          scores, visible, [&](int place, int /*key*/) { return columns[place]; }, [&] { softmax.rescale(sums_); });
       multiply_values(scores, stage + kTileN * kKeyPitch);
     }
     cp_async_wait_all();
     softmax.template finish<kMaySplit>(sums_, work_.value_column);
-    end_kernel(args_.control);
   }
 
- private:
   using Index = typename Arguments::Index;
   /// What the scores of one key need, such as its mask. One thread loads that for all.
   using Columns = typename Traits::Score::Columns;
@@ -85,21 +125,26 @@ class Sm80Attention {
   using Scores = typename Softmax::Scores;
   using QueryFragments = unsigned[kMmasM][4];
   static constexpr OperandType kType = Traits::kType;
-  static constexpr int kTileM = kAttentionWarps * kMmasM * 16;
+  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kTileM = kWarps * kMmasM * 16;
   static constexpr int kMaskBlock = Traits::kBlockSize > 0 ? Traits::kBlockSize : kTileM;
   static constexpr bool kIsPacked = sizeof(T) == 2;  ///< A register holds two elements.
   static constexpr int kLanes = kVectorBytes / sizeof(T);
-  static constexpr AttentionStage kStage{sizeof(T), Traits::kHeadSize, Traits::kValueSize, __CUDA_ARCH__ >= 800};
+  static constexpr AttentionStage kStage{sizeof(T), Traits::kHeadSize, Traits::kValueSize, kQueriesIn};
   static constexpr int kMmasK = kStage.key_bytes() / kMmaKBytes;
   static constexpr int kValueMmasN = kStage.value_mmas_n();
   static constexpr int kKeyPitch = kStage.key_pitch();
   static constexpr int kValuePitch = kStage.value_pitch();
   static constexpr int kStageBytes = kTileN * kStage.bytes_per_key(sizeof(Columns));
-  static constexpr bool kKeepsQueries = kStage.keeps_queries();
+  static constexpr int kQueriesOffset = kStages * kStageBytes;
   static constexpr int kKeyBytes = kStage.key_bytes(), kValueBytes = kStage.value_bytes();
 
   static STEPPE_DEVICE int lane() { return threadIdx.x % kWarpSize; }
   static STEPPE_DEVICE int first_row_of_warp() { return threadIdx.x / kWarpSize * kMmasM * 16; }
+  /// Stages go by their offsets in shared memory.
+  static STEPPE_DEVICE int other(int stage) { return (kStages - 1) * kStageBytes - stage; }
+  /// What is added to this address becomes part of the instruction that uses it.
+  static STEPPE_DEVICE char* shared_at(int offset) { return shared_memory() + opaque(offset); }
 
   STEPPE_DEVICE Columns fetch_columns(const KeyTile& tile) const {
     const int key = tile.key + threadIdx.x;
@@ -125,26 +170,29 @@ class Sm80Attention {
     }
   }
 
-  template <int kRowBytes, int kPitch>
-  STEPPE_DEVICE void stage(int matrix, int first, int length, char* to) const {
+  /// Copies `kRows` rows from `first` on, with zeros from row `end` and from column `length`.
+  template <int kRows, int kRowBytes, int kPitch>
+  STEPPE_DEVICE void stage(int matrix, int first, int end, int length, int to) const {
     constexpr int kBytes = Traits::kIsAligned ? kVectorBytes : 4;
     constexpr int kPieces = kRowBytes / kBytes;
     // Each thread keeps to one piece of the rows, or to a few if there are more pieces than threads.
-    constexpr int kAcross = kPieces < kAttentionThreads ? kPieces : kAttentionThreads;
-    constexpr int kAtOnce = kAttentionThreads / kAcross < kTileN ? kAttentionThreads / kAcross : kTileN;
-    if (kAtOnce * kAcross != kAttentionThreads && threadIdx.x >= kAtOnce * kAcross) return;
-    const int key = threadIdx.x / kAcross;
+    constexpr int kAcross = kPieces < kThreads ? kPieces : kThreads;
+    constexpr int kAtOnce = kThreads / kAcross < kRows ? kThreads / kAcross : kRows;
+    constexpr int kUnrolled = Traits::kIsAligned && __CUDA_ARCH__ >= 800 ? 16 : 8;
+    if (kAtOnce * kAcross != kThreads && threadIdx.x >= kAtOnce * kAcross) return;
+    const int line = threadIdx.x / kAcross;
+    const auto stride = static_cast<Index>(args_.operands.row_strides[matrix]);
 #pragma unroll
     for (int before = 0; before < kPieces; before += kAcross) {
       const int piece = before + threadIdx.x % kAcross;
       if (before + kAcross > kPieces && piece >= kPieces) break;
       const int column = piece * kBytes / sizeof(T);
-      const int left = column < length ? p_.keys - first - key : 0;
-      const T* row = row_of(matrix, first + key);
-      char* own = to + key * kPitch + piece * kBytes;
-#pragma unroll 8
-      for (int below = 0; below < kTileN; below += kAtOnce, row += kAtOnce * args_.operands.row_strides[matrix]) {
-        if (kTileN % kAtOnce != 0 && key + below >= kTileN) break;
+      const int left = column < length ? end - first - line : 0;
+      const T* row = row_of(matrix, first + line);
+      char* own = shared_memory() + to + line * kPitch + piece * kBytes;
+#pragma unroll kUnrolled
+      for (int below = 0; below < kRows; below += kAtOnce, row += opaque(stride) * static_cast<Int64>(kAtOnce)) {
+        if (kRows % kAtOnce != 0 && line + below >= kRows) break;
         if constexpr (Traits::kIsAligned) {
           cp_async(own + below * kPitch, row + column, below < left);
         } else {
@@ -154,9 +202,15 @@ class Sm80Attention {
     }
   }
 
-  STEPPE_DEVICE void stage_tile(int first, char* to) const {
-    stage<kKeyBytes, kKeyPitch>(1, first, Traits::kHeadSize, to);
-    stage<kValueBytes, kValuePitch>(2, first, Traits::kValueSize - work_.value_column, to + kTileN * kKeyPitch);
+  STEPPE_DEVICE void stage_values(int first, int to) const {
+    stage<kTileN, kValueBytes, kValuePitch>(2, first, p_.keys, Traits::kValueSize - work_.value_column,
+                                            to + kTileN * kKeyPitch);
+  }
+
+  /// What a tile needs before its turn.
+  STEPPE_DEVICE void stage_ahead(int first, int to) const {
+    stage<kTileN, kKeyBytes, kKeyPitch>(1, first, p_.keys, Traits::kHeadSize, to);
+    if constexpr (kStages == 2) stage_values(first, to);
   }
 
   STEPPE_DEVICE void load_queries(QueryFragments& fragments, int step) const {
@@ -171,15 +225,22 @@ class Sm80Attention {
     }
   }
 
-  STEPPE_DEVICE void multiply_keys(Scores& scores, const char* keys) {
+  STEPPE_DEVICE void multiply_keys(Scores& scores, int stage) {
+    const char* keys = shared_at(stage + (lane() / 16 * 8 + lane() % 8) * kKeyPitch + lane() / 8 % 2 * 16);
+    const char* queries =
+        shared_at(kQueriesOffset + (first_row_of_warp() + lane() % 16) * kKeyPitch + lane() / 16 * 16);
 #pragma unroll
     for (int step = 0; step < kMmasK; ++step) {
-      const QueryFragments& a = queries_[step];
+      QueryFragments& a = queries_[kQueriesIn == QueriesIn::kRegisters ? step : 0];
+      if constexpr (kQueriesIn == QueriesIn::kSharedMemory) {
+        static_assert(kIsPacked);
+#pragma unroll
+        for (int i = 0; i < kMmasM; ++i) ldmatrix(a[i], queries + 16 * i * kKeyPitch + step * kMmaKBytes);
+      }
 #pragma unroll
       for (int j = 0; j < kTileN / 8; j += 2) {
         unsigned b[4];
-        ldmatrix(b,
-                 keys + (8 * j + lane() / 16 * 8 + lane() % 8) * kKeyPitch + step * kMmaKBytes + lane() / 8 % 2 * 16);
+        ldmatrix(b, keys + 8 * j * kKeyPitch + step * kMmaKBytes);
 #pragma unroll
         for (int i = 0; i < kMmasM; ++i) {
           mma_sync<kType>(scores[i] + 4 * j, a[i], operand(b[0]), operand(b[1]));
@@ -221,7 +282,9 @@ class Sm80Attention {
     }
   }
 
-  STEPPE_DEVICE void multiply_values(const Scores& weights, const char* values) {
+  STEPPE_DEVICE void multiply_values(const Scores& weights, int offset) {
+    const char* values = shared_at(offset + (kIsPacked ? lane() % 16 * kValuePitch + lane() / 16 * 16
+                                                       : lane() % 4 * 2 * kValuePitch + lane() / 4 * 4));
 #pragma unroll
     for (int key = 0; key < kTileN; key += 2 * kLanes) {
       unsigned a[kMmasM][4];
@@ -240,12 +303,12 @@ class Sm80Attention {
       for (int j = 0; j < kValueMmasN; j += 2) {
         unsigned b[4];
         if constexpr (kIsPacked) {
-          ldmatrix_trans(b, values + (key + lane() % 16) * kValuePitch + (j + lane() / 16) * 16);
+          ldmatrix_trans(b, values + key * kValuePitch + j * 16);
         } else {
 #pragma unroll
           for (int word = 0; word < 4; ++word) {
-            const char* row = values + (key + lane() % 4 * 2 + word % 2) * kValuePitch;
-            b[word] = operand(reinterpret_cast<const unsigned*>(row)[(j + word / 2) * 8 + lane() / 4]);
+            const char* row = values + (key + word % 2) * kValuePitch;
+            b[word] = operand(reinterpret_cast<const unsigned*>(row)[(j + word / 2) * 8]);
           }
         }
 #pragma unroll
@@ -262,7 +325,7 @@ class Sm80Attention {
   AttentionWork work_;
   int first_query_;
   const T* matrices_[3];
-  QueryFragments queries_[kKeepsQueries ? kMmasK : 1];
+  QueryFragments queries_[kQueriesIn == QueriesIn::kRegisters ? kMmasK : 1];
   float sums_[kMmasM][4 * kValueMmasN] = {};
 };
 

@@ -5,22 +5,25 @@
 
 namespace steppe {
 
-constexpr int kAttentionWarps = 4;
-constexpr int kAttentionThreads = kAttentionWarps * kWarpSize;
-constexpr int kAttentionStages = 2;
+/// Where a block's queries stay while the keys pass.
+enum class QueriesIn {
+  kRegisters,
+  kSharedMemory,
+  /// They are loaded again for each tile, a vector for two instructions at a time.
+  kGlobalMemory,
+};
 
-/// One stage of shared memory. Rows are padded, which spreads a warp's reads over the banks.
+/// Rows are padded, which spreads a warp's reads over the banks.
 ///
-///     | K [tile N, key pitch] | V [tile N, value pitch] | `Score::Columns` [tile N] |
+///     | one or two stages | Q [tile M, key pitch], if it stays in shared memory |
+///     a stage: | K [tile N, key pitch] | V [tile N, value pitch] | `Score::Columns` [tile N] |
 struct AttentionStage {
   int element_bytes;
   int head_size;
   int value_size;
-  /// Without it, keys and values pass through registers, which leaves fewer for the queries.
-  bool has_cp_async;
+  QueriesIn queries_in;
 
-  /// In registers. A larger head loads its queries again for each tile, a vector for two instructions at a time.
-  constexpr bool keeps_queries() const { return head_size * element_bytes <= (has_cp_async ? 16 : 12) * kMmaKBytes; }
+  constexpr bool keeps_queries() const { return queries_in != QueriesIn::kGlobalMemory; }
   constexpr int key_bytes() const {
     const int multiple = keeps_queries() ? kMmaKBytes : 2 * kMmaKBytes;
     return (head_size * element_bytes + multiple - 1) / multiple * multiple;

@@ -99,13 +99,9 @@ class Sm90Attention {
     return matrix == kK ? keys + stage * kKeyBytes : keys + kKeyStages * kKeyBytes + stage * kValueBytes;
   }
 
-  /// Every second wave goes backwards, which evens out work that shrinks from item to item.
   template <class Visit>
   STEPPE_DEVICE void for_each_work(Visit visit) const {
-#pragma unroll 1
-    for (unsigned first = 0, place = blockIdx.x; first + place < args_.batch.work_items;
-         first += gridDim.x, place = gridDim.x - 1 - place)
-      visit(attention_work<Traits, kTileM, kMaySplit>(args_.problem, first + place));
+    for_each_attention_work<Traits, kTileM, kMaySplit>(args_.problem, args_.batch.work_items, visit);
   }
 
   STEPPE_DEVICE void produce(const TensorMap (&maps)[3], const AttentionWork& work) {
