@@ -20,7 +20,7 @@ STEPPE_DEVICE void consume(const Arguments& args, const Scheduler& scheduler, co
     epilogue.prefetch(sums, tile == scheduler.first_tile());
     mainloop.accumulate(sums, scheduler.loads);
     if constexpr (Config::kAllowsSplitK) {
-      if (scheduler.log_split_k > 0) split_k.reduce(sums, args.problem, pipeline);
+      if (scheduler.log_split_k > 0) split_k.opaque().reduce(sums, args.problem, pipeline);
     }
     epilogue.store(sums);
   }
@@ -53,7 +53,7 @@ STEPPE_DEVICE void consume_deferring(const Arguments& args, const Scheduler& sch
     epilogue.fetch_columns(fragment);
     mainloop.end(sums);
     if constexpr (Config::kAllowsSplitK) {
-      if (scheduler.log_split_k > 0) split_k.reduce(sums, args.problem, pipeline);
+      if (scheduler.log_split_k > 0) split_k.opaque().reduce(sums, args.problem, pipeline);
     }
     epilogue.hold(fragment, sums);
   }

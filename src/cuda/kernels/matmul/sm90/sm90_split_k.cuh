@@ -15,6 +15,12 @@ class Sm90SplitK {
 
   STEPPE_DEVICE bool owns(int unit) const { return owner_of(unit) == split_; }
 
+  /// An equal one that ptxas cannot see through. It would otherwise compute each unit's owner and addresses before the
+  /// loop over tiles, and spill them.
+  STEPPE_DEVICE Sm90SplitK opaque() const {
+    return Config::kIsLarge ? Sm90SplitK(warp_uniform(log_splits_), split_, warp_uniform(warp_)) : *this;
+  }
+
   /// One thread calls this, before the cluster's barrier.
   STEPPE_DEVICE void expect_parts(const Sm90Pipeline& pipeline) const {
     const int splits = 1 << log_splits_;
