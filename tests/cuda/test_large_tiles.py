@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 from operator_cases import is_emulated, model_of, op
-from support import assert_close, onnxruntime_outputs, open_session, outputs_of_the_program
+from support import assert_close, onnxruntime_outputs, open_session, outputs_of_the_program, spilled_bytes
 
 
 def whole(*shape, seed=0):
@@ -82,3 +82,12 @@ def test_a_large_tile_is_split_along_k(gpu, narrow, monkeypatch):
     for schedule in range(48):
         monkeypatch.setenv("STEPPE_TILE", str(schedule))
         assert_close(session.run(None, feed), expected, 0, 0, [f"with schedule {schedule}"])
+
+
+def test_a_large_tile_holds_a_float32_residual_without_spilling(tmp_path):
+    call = op("Add", op("Add", op("MatMul", "x", whole(384, 160)), whole(160)), "r")
+    model, _ = model_of([call], {"x": (np.float32, ["M", 384]), "r": (np.float32, ["M", 160])}, 20)
+    spills = spilled_bytes(model, 90, "tf32", "Sm90Config", tmp_path)
+    large = {kernel: spilled for kernel, spilled in spills.items() if "true" in kernel}
+    assert any("2, 1, 160" in kernel for kernel in large)
+    assert large == dict.fromkeys(large, 0)

@@ -4,11 +4,10 @@ import re
 import subprocess
 
 import numpy as np
-import onnx
 import pytest
 
 from operator_cases import is_emulated
-from support import ROOT, model_from_text, onnxruntime_outputs, open_session, run_program
+from support import ROOT, model_from_text, onnxruntime_outputs, open_session, spilled_bytes
 
 
 def whole(*shape, seed=0):
@@ -92,19 +91,12 @@ def test_no_kernel_spills_registers(chip, precision, masked, tmp_path):
     name, dtype = ("float16", np.float16) if precision == "fp16" else ("float", np.float32)
     text = DEMANDING.format(type=name, masking="Add(scores, mask)" if masked else "Identity(scores)")
     weights = {"filters": np.ones((256, 256, 3, 3), dtype), "bias": np.ones(256, dtype)}
-    onnx.save(model_from_text(text, initializers=weights), tmp_path / "model.onnx")
-    options = ["--target", f"sm_{chip}", "--precision", precision, "--cache", tmp_path]
-    verbose = {"STEPPE_NVRTC": "", "STEPPE_NVRTC_FLAGS": "--ptxas-options=-v"}
-    result = run_program("compile", tmp_path / "model.onnx", *options, env=verbose)
-    assert result.returncode == 0, result.stderr
-    spills = {
-        kernel[0]: re.search(r"(\d+) bytes spill stores", source.with_suffix(".log").read_text())[1]
-        for source in tmp_path.glob("*.cu")
-        if (kernel := re.search(r"Sm80(Config|Attention)<.*?>", source.read_text()))
-    }
+    spills = spilled_bytes(
+        model_from_text(text, initializers=weights), chip, precision, "Sm80(Config|Attention)", tmp_path
+    )
     assert any("Attention" in kernel for kernel in spills)
     assert any(", 4, 8, " in kernel for kernel in spills), "no tile gives a warp 64 by 64"
-    assert spills == dict.fromkeys(spills, "0")
+    assert spills == dict.fromkeys(spills, 0)
 
 
 def test_a_calibration_recovers_the_best_tiles_from_another_cards_weights():

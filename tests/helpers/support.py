@@ -171,3 +171,17 @@ def _declare(values):
         dtype, shape = value if isinstance(value, tuple) else (value.dtype, value.shape)
         declared.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape))
     return declared
+
+
+def spilled_bytes(model, chip, precision, template, folder):
+    """What the real NVRTC spills in each kernel that instantiates a template of this name."""
+    onnx.save(model, folder / "model.onnx")
+    options = ["--target", f"sm_{chip}", "--precision", precision, "--cache", folder]
+    verbose = {"STEPPE_NVRTC": "", "STEPPE_NVRTC_FLAGS": "--ptxas-options=-v", "STEPPE_COMPILE_BATCH_MS": "0"}
+    result = run_program("compile", folder / "model.onnx", *options, env=verbose)
+    assert result.returncode == 0, result.stderr
+    return {
+        kernel[0]: int(re.search(r"(\d+) bytes spill stores", source.with_suffix(".log").read_text())[1])
+        for source in folder.glob("*.cu")
+        if (kernel := re.search(template + "<.*?>", source.read_text()))
+    }
