@@ -13,6 +13,12 @@ void for_each_count(const Expr& expr, const std::function<void(int)>& visit) {
   });
 }
 
+bool mentions_count(const Expr& expr, const Expr& count) {
+  bool found = false;
+  for_each_count(expr, [&](int symbol) { found = found || symbol == count.node()->id; });
+  return found;
+}
+
 std::vector<bool> live_nodes(const Graph& graph) {
   std::vector<bool> is_mentioned(graph.symbol_count);
   std::vector<bool> live(graph.nodes.size());

@@ -140,6 +140,8 @@ struct Graph {
 
 /// Calls `visit` with the symbol of each count in `expr`.
 void for_each_count(const Expr& expr, const std::function<void(int)>& visit);
+/// Whether `expr` depends on `count`, which is a symbol.
+bool mentions_count(const Expr& expr, const Expr& count);
 
 /// For each node, whether an output or an effect needs it, or its count.
 std::vector<bool> live_nodes(const Graph& graph);

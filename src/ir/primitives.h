@@ -131,6 +131,9 @@ struct Suppress {
 
 /// (x [batch, height, width, channels], boxes [n, 4], images [n]) -> [n, bins down, bins across, channels], in
 /// float32. A box is the left, top, width and height of a region, in pixels of x.
+///
+/// On a GPU, further inputs like x are the other levels of a pyramid. `images` then holds image * levels + level, or -1
+/// for a region of zeros.
 struct RoiAlign {
   static constexpr Traits kTraits{"roi_align", Category::kSpecial};
   enum Operand : std::uint8_t { kFeatures, kBoxes, kImages };

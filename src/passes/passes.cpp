@@ -19,6 +19,7 @@ struct Pass {
 constexpr std::array kPasses{
     Pass{"simplify", simplify},
     Pass{"limit_suppression", limit_suppression},
+    Pass{"merge_roi_levels", merge_roi_levels, true},
     Pass{"fuse_loops", fuse_loops, true},
     Pass{"step_wide_recurrences", step_wide_recurrences, false, true},
     Pass{"separate_biases", separate_biases, true},

@@ -58,6 +58,8 @@ class Rewriter {
 std::unique_ptr<Graph> simplify(const Graph& graph, const Target& target);
 /// Stops each non-maximum suppression at the last box that anything uses.
 std::unique_ptr<Graph> limit_suppression(const Graph& graph, const Target& target);
+/// Makes one RoiAlign of those that pool each level of a feature pyramid.
+std::unique_ptr<Graph> merge_roi_levels(const Graph& graph, const Target& target);
 /// Turns a loop into work on all its iterations at once, and a kernel that takes the carried values through them.
 std::unique_ptr<Graph> fuse_loops(const Graph& graph, const Target& target);
 /// Makes a loop of each recurrent layer that is too wide for one launch.

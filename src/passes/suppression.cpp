@@ -8,23 +8,17 @@ namespace {
 
 constexpr std::int64_t kAll = std::numeric_limits<std::int64_t>::max();
 
-bool mentions(const Expr& expr, const Expr& count) {
-  bool found = false;
-  for_each_count(expr, [&](int symbol) { found = found || symbol == count.node()->id; });
-  return found;
-}
-
 /// Whether `expr` is the count, or does not depend on it, or is a choice between such.
 bool only_passes_on(const Expr& expr, const Expr& count) {
-  if (expr == count || !mentions(expr, count)) return true;
+  if (expr == count || !mentions_count(expr, count)) return true;
   const std::vector<Expr>& operands = expr.node()->operands;
-  return expr.node()->kind == ExprNode::Kind::kSelect && !mentions(operands[0], count) &&
+  return expr.node()->kind == ExprNode::Kind::kSelect && !mentions_count(operands[0], count) &&
          only_passes_on(operands[1], count) && only_passes_on(operands[2], count);
 }
 
 /// The count from which on `expr` no longer changes.
 std::int64_t saturation(const Expr& expr, const Expr& count) {
-  if (!mentions(expr, count)) return 0;
+  if (!mentions_count(expr, count)) return 0;
   if (expr == count) return kAll;
   const ExprNode& node = *expr.node();
   for (int side = 0; node.kind == ExprNode::Kind::kMin && side < 2; ++side) {

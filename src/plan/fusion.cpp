@@ -23,6 +23,11 @@ constexpr std::size_t kMaxSelectedParts = 8;
 constexpr std::size_t kMaxSelectedElements = 4;
 /// A GPU computes this many elements in one wave of threads, and in less time than a launch takes.
 constexpr std::int64_t kLaunchBoundElements = 1 << 16;
+/// The same for the bound of what a selection leaves, which is seldom reached.
+constexpr std::int64_t kLaunchBoundSelection = 1 << 19;
+/// To save a launch, a kernel may evaluate a node at this many places.
+constexpr std::size_t kMaxRepeatedUses = 16;
+constexpr int kMaxSharedWork = 16;
 
 /// One place where a kernel evaluates a node.
 struct Use {
@@ -122,6 +127,19 @@ std::vector<bool> find_loop_bodies(const Graph& graph) {
   return is_in_loop;
 }
 
+/// For each node, whether it is a small tensor of what a sort or a count has selected, such as a detector's boxes.
+std::vector<bool> find_small_selections(const Graph& graph) {
+  std::vector<bool> found;
+  for (const Node& node : graph.nodes) {
+    const bool follows = std::ranges::any_of(node.inputs, [&](Value input) { return found[input->id]; });
+    const Dim size = product(node.shape);
+    found.push_back((size.has(Origin::kCount) && size.range().high <= kLaunchBoundSelection) ||
+                    ((node.is<prim::Sort>() || (follows && !is_anchor(Value(&node)))) &&
+                     size.range().high <= kLaunchBoundElements));
+  }
+  return found;
+}
+
 class Fuser {
  public:
   Fuser(Plan& plan, const std::vector<Values>& users)
@@ -133,6 +151,7 @@ class Fuser {
         costs_(graph_.nodes.size()),
         is_unstorable_(find_unstorable_nodes(graph_)),
         is_in_loop_(find_loop_bodies(graph_)),
+        is_small_selection_(find_small_selections(graph_)),
         uses_(graph_.nodes.size()) {}
 
   std::vector<Role> run() {
@@ -276,6 +295,7 @@ class Fuser {
     if (value->is<prim::Reduce>()) {
       return is_single && uses[0].route == 0 && plan_.kernels[uses[0].kernel].kind == Kernel::Kind::kElement;
     }
+    if (saves_launch_after_selection(value)) return true;
     if (value->is<prim::Concat>()) {
       const Values& parts = value->inputs;
       const bool is_placed_free =
@@ -297,12 +317,32 @@ class Fuser {
            product(reader.domain()).range().high <= kLaunchBoundElements;
   }
 
+  /// Whether all its readers are kernels of small selections, for which repeating its work costs less than a launch.
+  /// They then also compute only those elements of a large tensor that they gather.
+  bool saves_launch_after_selection(Value value) const {
+    const std::vector<Use>& uses = uses_[value->id];
+    if (!plan_.target.is_gpu() || uses.empty() || uses.size() > kMaxRepeatedUses) return false;
+    if (value->is<prim::Concat>() && !is_small_selection_[value->id] &&
+        (!value.dim(value->as<prim::Concat>()->axis).is_constant() || value->inputs.size() > kMaxSelectedElements))
+      return false;
+    // Several kernels repeat only a little work on what has been selected already.
+    const bool is_shareable = is_small_selection_[value->inputs[0]->id] &&
+                              (value->is<prim::Gather>() || costs_[value->id].work <= kMaxSharedWork);
+    return value->inputs.size() <= kMaxSelectedParts && std::ranges::all_of(uses, [&](const Use& use) {
+             const Kernel& reader = plan_.kernels[use.kernel];
+             const bool reads_once = reader.kind == Kernel::Kind::kElement || reader.head->is<prim::Compact>();
+             return reads_once && !use.is_windowed && !reader.scatters() && is_small_selection_[reader.root->id] &&
+                    reader.root->scope == value->scope && (is_shareable || use.kernel == uses[0].kernel);
+           });
+  }
+
   /// One kernel that selects is better than one for each part only if the parts would have no kernels of their own.
   bool is_better_by_parts(Value concat) const {
     const Values& parts = concat->inputs;
-    return parts.size() > kMaxSelectedParts || parts[0]->is<prim::Carried>() ||
-           std::any_of(parts.begin(), parts.end(),
-                       [&](Value part) { return is_region_root(part) || !costs_[part->id].is_cheap(); });
+    if (parts.size() > kMaxSelectedParts || parts[0]->is<prim::Carried>()) return true;
+    const auto has_kernel = [&](Value part) { return is_region_root(part); };
+    if (plan_.target.is_gpu() && is_small_selection_[concat->id]) return std::ranges::all_of(parts, has_kernel);
+    return std::ranges::any_of(parts, [&](Value part) { return has_kernel(part) || !costs_[part->id].is_cheap(); });
   }
 
   void decide(Value value) {
@@ -389,6 +429,7 @@ class Fuser {
   std::vector<Cost> costs_;
   std::vector<bool> is_unstorable_;
   std::vector<bool> is_in_loop_;
+  std::vector<bool> is_small_selection_;
   std::vector<std::vector<Use>> uses_;
   /// Of the indices at which pictures are sampled.
   std::vector<Shape> place_shapes_;

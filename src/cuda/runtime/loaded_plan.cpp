@@ -13,6 +13,14 @@
 namespace steppe::cuda {
 namespace {
 
+/// No bound shows that a count is zero.
+bool always_reads_counts(const Step& step) {
+  const auto* check = std::get_if<step::Check>(&step.action);
+  const ExprNode* condition = check == nullptr ? nullptr : check->node->as<prim::Check>()->condition.node();
+  return condition != nullptr && condition->kind == ExprNode::Kind::kIsZero &&
+         condition->operands[0].has(Origin::kCount) && condition->operands[0].node()->kind == ExprNode::Kind::kSymbol;
+}
+
 /// Half of L2 serves each multiprocessor, and the kernel that runs needs its share.
 constexpr std::int64_t kMostPrefetchedBytes = 10 << 20;
 constexpr int kFirstDriverWithLaunchCarveouts = 12060;
@@ -104,7 +112,8 @@ void LoadedPlan::analyze_steps() {
     } else if (const auto* readback = std::get_if<step::Readback>(&step.action)) {
       is_read[readback->buffer] = true;
       settings.runs_in_pieces = true;
-    } else if (std::holds_alternative<step::Upload>(step.action) || std::holds_alternative<step::Turn>(step.action)) {
+    } else if (std::holds_alternative<step::Upload>(step.action) || std::holds_alternative<step::Turn>(step.action) ||
+               always_reads_counts(step)) {
       settings.runs_in_pieces = true;
     }
   }

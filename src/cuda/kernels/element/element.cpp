@@ -5,6 +5,7 @@
 
 #include "cuda/codegen/printer.h"
 #include "cuda/codegen/stage.h"
+#include "cuda/kernels/element/branching.h"
 #include "cuda/kernels/element/element_problem.cuh"
 #include "cuda/kernels/element/strips.h"
 #include "cuda/kernels/families.h"
@@ -156,6 +157,7 @@ class ElementRoutine final : public GeneratedRoutine {
     const Shape& shape = kernel.root.shape();
     const Shape wide = without_trailing_units(shape);
     if (kernel.is_setup || kernel.copies || kernel.scatters() || is_counted_ || wide.size() < 2) return std::nullopt;
+    if (find_costly_choice(kernel)) return std::nullopt;
     if (transposition) return strips_across(*transposition, shape, stores_only_halves(plan, kernel));
     const bool has_aligned_rows = wide.back().known_factor() % 4 == 0;
     if (!windows.sliding.empty()) {
@@ -212,6 +214,7 @@ class ElementRoutine final : public GeneratedRoutine {
     }
     FusedCode code(plan, kernel, writer);
     loop_over_large_windows(kernel, -1, writer, code);
+    branch_round_costly_choice(kernel, writer, code);
     code.store_root(points);
     return writer.finish();
   }

@@ -1,4 +1,6 @@
 // RoiAlign, by roi_align.cuh.
+#include <fmt/ranges.h>
+
 #include "cuda/codegen/special_routine.h"
 #include "cuda/kernels/families.h"
 
@@ -8,27 +10,42 @@ namespace {
 constexpr int kRoiBlock = 256;
 constexpr int kChannelsPerThread = 8;
 
+/// The inputs that hold the levels of the pyramid.
+std::vector<int> levels_of(Value align) {
+  std::vector<int> inputs{prim::RoiAlign::kFeatures};
+  for (int input = prim::RoiAlign::kImages + 1; input < align->inputs.size(); ++input) inputs.push_back(input);
+  return inputs;
+}
+
+Shape extents_of(Value align) {
+  Shape extents{align.dim(0), ceil_div(align.dim(3), kChannelsPerThread)};
+  for (const int level : levels_of(align))
+    extents.insert(extents.end(), {align->inputs[level].dim(1), align->inputs[level].dim(2)});
+  return extents;
+}
+
 class RoiAlignRoutine final : public SpecialRoutine {
  public:
   RoiAlignRoutine(const Plan& plan, const Kernel& kernel)
-      : RoiAlignRoutine(plan, kernel, kernel.head->inputs[prim::RoiAlign::kFeatures]) {}
-
-  RoiAlignRoutine(const Plan& plan, const Kernel& kernel, Value x)
-      : SpecialRoutine(plan, kernel, {kernel.head.dim(0), ceil_div(x.dim(3), kChannelsPerThread), x.dim(1), x.dim(2)},
-                       kRoiBlock, 0),
+      : SpecialRoutine(plan, kernel, extents_of(kernel.head), kRoiBlock, 0),
         bins_((kernel.head.dim(1) * kernel.head.dim(2)).offset()) {
     using enum prim::RoiAlign::Operand;
     const prim::RoiAlign& align = *kernel.head->as<prim::RoiAlign>();
     kind = "roi_align";
     detail = align.takes_max ? "max" : "average";
-    add_input("Features", kFeatures, Stack::of(x.shape(), 2), kChannelsPerThread);
+    std::vector<std::string> levels;
+    for (const int input : levels_of(kernel.head)) {
+      levels.push_back(fmt::format("Level{}", levels.size()));
+      add_input(levels.back(), input, Stack::of(kernel.head->inputs[input].shape(), 2), kChannelsPerThread);
+    }
+    if (levels.size() > 1) detail += fmt::format(", {} levels", levels.size());
     add_input("Boxes", kBoxes, rows_of(kernel.head->inputs[kBoxes].shape()), 4);
     add_rows("Images", kImages);
     add_result(kChannelsPerThread);
-    add_kernel(
-        "roi_align.cuh",
-        fmt::format("align_regions<{}, {}, {}, {}, {}, Arguments, Extents, Features, Boxes, Images, Epilogue>(args)",
-                    kChannelsPerThread, kernel.head.dim(1), kernel.head.dim(2), align.samples, align.takes_max));
+    add_kernel("roi_align.cuh",
+               fmt::format("align_regions<{}, {}, {}, {}, {}, Arguments, Extents, Boxes, Images, Epilogue, {}>(args)",
+                           kChannelsPerThread, kernel.head.dim(1), kernel.head.dim(2), align.samples, align.takes_max,
+                           fmt::join(levels, ", ")));
   }
 
  private:

@@ -46,64 +46,98 @@ struct Footprint {
   }
 };
 
-/// `Extents` gives the regions, the vectors in a pixel, and the height and width of the features.
-template <int kLanes, int kDown, int kAcross, int kSamples, bool kTakesMax, class Arguments, class Extents,
-          class Features, class Boxes, class Images, class Result>
+/// One bin of one region, for the thread's channels.
+template <int kLanes, int kSamples, bool kTakesMax>
+class Bin {
+ public:
+  STEPPE_DEVICE Bin(const math::BinSamples& down, const math::BinSamples& across)
+      : down_(down), across_(across), columns_(across) {}
+
+  /// `totals` start as zeros.
+  template <class Features, class Arguments, class Index>
+  STEPPE_DEVICE void pool(const Arguments& args, Index image, Index vector, float (&totals)[kLanes]) const {
+    const int samples = down_.count * across_.count;
+#pragma unroll
+    for (int lane = 0; kTakesMax && lane < kLanes; ++lane)
+      totals[lane] = samples > 0 ? __uint_as_float(0xff800000) : 0.F;
+    const auto add_pixel = [&](int y, int x, float weight) {
+      float pixel[kLanes] = {};
+      evaluate<Features>(args, image, static_cast<Index>(y) * across_.extent + x, vector, pixel);
+#pragma unroll
+      for (int lane = 0; lane < kLanes; ++lane)
+        totals[lane] = kTakesMax ? fmaxf(totals[lane], weight * pixel[lane]) : totals[lane] + weight * pixel[lane];
+    };
+    !kTakesMax&& kSamples == 0 && columns_.fits ? for_each_pixel(add_pixel) : for_each_neighbour(add_pixel);
+    const float share = kTakesMax ? 1.F : 1.F / max(samples, 1);
+#pragma unroll
+    for (int lane = 0; lane < kLanes; ++lane) totals[lane] *= share;
+  }
+
+ private:
+  template <class Visit>
+  STEPPE_DEVICE void for_each_pixel(Visit visit) const {
+    for_each_line(down_, [&](int y, float weight) {
+#pragma unroll
+      for (int i = 0; i < Footprint::kMost; ++i) {
+        // A branch for each would keep their loads from overlapping.
+        if (i / 4 * 4 >= columns_.count) break;
+        visit(y, columns_.first + min(i, columns_.count - 1), weight * columns_.weights[i]);
+      }
+    });
+  }
+
+  template <class Visit>
+  STEPPE_DEVICE void for_each_neighbour(Visit visit) const {
+#pragma unroll 1
+    for (int y = 0; y < down_.count; ++y) {
+      const math::Neighbours rows = down_.at(y);
+#pragma unroll 2
+      for (int x = 0; x < across_.count; ++x) {
+        const math::Neighbours pair = across_.at(x);
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          visit(rows.places[i / 2], pair.places[i % 2], rows.weights[i / 2] * pair.weights[i % 2]);
+      }
+    }
+  }
+
+  math::BinSamples down_;
+  math::BinSamples across_;
+  Footprint columns_;
+};
+
+/// `Extents` gives the regions, the vectors in a pixel, and the height and width of each of `Levels`.
+template <int kLanes, int kDown, int kAcross, int kSamples, bool kTakesMax, class Arguments, class Extents, class Boxes,
+          class Images, class Result, class... Levels>
 STEPPE_DEVICE void align_regions(const Arguments& args) {
   using Index = typename Arguments::Index;
+  constexpr int kLevels = sizeof...(Levels);
   begin_kernel(args.control);
-  const auto extents = measure<Extents, 4>(args);
+  const auto extents = measure<Extents, 2 + 2 * kLevels>(args);
   const Index vectors = extents.values[1];
-  const int width = extents.values[3];
   for_each_item<Index>(
       args.control, extents.values[0] * kDown * kAcross * vectors, true, [&](Index item, Begin /*begin*/) {
-        const Index bin = divide_natural(item, vectors);
-        const Index vector = item - bin * vectors;
+        const Index number = divide_natural(item, vectors);
+        const Index vector = item - number * vectors;
         float box[4];
-        long long image[1];
-        evaluate<Boxes>(args, 0, bin / (kDown * kAcross), 0, box);
-        evaluate<Images>(args, 0, 0, bin / (kDown * kAcross), image);
-        const auto down =
-            math::BinSamples::of(box[1], box[3], bin / kAcross % kDown, kDown, kSamples, extents.values[2]);
-        const auto across = math::BinSamples::of(box[0], box[2], bin % kAcross, kAcross, kSamples, width);
-        const int samples = down.count * across.count;
-        float totals[kLanes];
+        long long given[1];
+        evaluate<Boxes>(args, 0, number / (kDown * kAcross), 0, box);
+        evaluate<Images>(args, 0, 0, number / (kDown * kAcross), given);
+        const auto picture = static_cast<Index>(given[0]);
+        const int level = picture < 0 ? -1 : picture % kLevels;
+        int height = extents.values[2];
+        int width = extents.values[3];
 #pragma unroll
-        for (int lane = 0; lane < kLanes; ++lane)
-          totals[lane] = kTakesMax && samples > 0 ? __uint_as_float(0xff800000) : 0.F;
-        const auto add_pixel = [&](int y, int x, float weight) {
-          float pixel[kLanes] = {};
-          evaluate<Features>(args, image[0], static_cast<Index>(y) * width + x, vector, pixel);
-#pragma unroll
-          for (int lane = 0; lane < kLanes; ++lane)
-            totals[lane] = kTakesMax ? fmaxf(totals[lane], weight * pixel[lane]) : totals[lane] + weight * pixel[lane];
-        };
-        const Footprint columns(across);
-        if (!kTakesMax && kSamples == 0 && columns.fits) {
-          for_each_line(down, [&](int y, float weight) {
-#pragma unroll
-            for (int i = 0; i < Footprint::kMost; ++i) {
-              // A branch for each would keep their loads from overlapping.
-              if (i / 4 * 4 >= columns.count) break;
-              add_pixel(y, columns.first + min(i, columns.count - 1), weight * columns.weights[i]);
-            }
-          });
-        } else {
-          for (int y = 0; y < down.count; ++y) {
-            const math::Neighbours rows = down.at(y);
-#pragma unroll 2
-            for (int x = 0; x < across.count; ++x) {
-              const math::Neighbours pair = across.at(x);
-#pragma unroll
-              for (int i = 0; i < 4; ++i)
-                add_pixel(rows.places[i / 2], pair.places[i % 2], rows.weights[i / 2] * pair.weights[i % 2]);
-            }
-          }
+        for (int i = 1; i < kLevels; ++i) {
+          if (level == i) height = extents.values[2 + 2 * i], width = extents.values[3 + 2 * i];
         }
-        const float share = kTakesMax ? 1.F : 1.F / max(samples, 1);
-#pragma unroll
-        for (int lane = 0; lane < kLanes; ++lane) totals[lane] *= share;
-        evaluate<Result>(args, 0, bin, vector, totals);
+        const Bin<kLanes, kSamples, kTakesMax> bin(
+            math::BinSamples::of(box[1], box[3], number / kAcross % kDown, kDown, kSamples, height),
+            math::BinSamples::of(box[0], box[2], number % kAcross, kAcross, kSamples, width));
+        float totals[kLanes] = {};
+        int next = 0;
+        ((level == next++ ? bin.template pool<Levels>(args, picture / kLevels, vector, totals) : void()), ...);
+        evaluate<Result>(args, 0, number, vector, totals);
       });
 }
 

@@ -1,4 +1,4 @@
-#include "passes/batching.h"
+#include "passes/loops/batching.h"
 
 #include <algorithm>
 

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "passes/iterations.h"
+#include "passes/loops/iterations.h"
 
 namespace steppe {
 

@@ -7,16 +7,14 @@
 #include <utility>
 
 #include "ir/state_layout.h"
-#include "passes/batching.h"
-#include "passes/rewriter.h"
+#include "passes/loops/batching.h"
+#include "passes/loops/loops.h"
 
 namespace steppe {
 namespace {
 
 /// Keeps a step within what the planner fuses into one kernel.
 constexpr std::size_t kMaxBodyNodes = 400;
-/// A kernel cannot be interrupted, so a longer constant trip count keeps its loop.
-constexpr std::int64_t kMaxConstantTrips = 1 << 22;
 /// What may be stored for each iteration: this many times a row that the loop reads or writes, or a few elements.
 constexpr std::int64_t kMaxGrowth = 8;
 constexpr std::int64_t kFewElements = 256;
@@ -40,25 +38,20 @@ std::optional<Expr> uniform_index(Value index) {
   return std::nullopt;
 }
 
-class LoopFuser {
+class LoopSplitter {
  public:
-  LoopFuser(Rewriter& r, Value loop, Value repeat, const Expr& trips)
-      : r_(r),
-        b_(r.builder()),
-        loop_(loop),
-        repeat_(repeat),
-        opening_(*loop->as<prim::Loop>()),
-        trips_(trips),
-        iterations_(opening_.symbols[0], trips, r.definitions()(opening_.condition)) {
-    for (const Expr& symbol : std::span(opening_.symbols).subspan(1)) growing_.define(symbol, symbol);
+  LoopSplitter(Rewriter& r, const CountedLoop& loop)
+      : r_(r), b_(r.builder()), loop_(loop), iterations_(loop.symbols()[0], loop.trips(), loop.enters()) {
+    for (const Expr& symbol : std::span(loop.symbols()).subspan(1)) growing_.define(symbol, symbol);
   }
 
   /// Tries first to store no more than the loop's outputs, and then to keep less in registers.
-  bool fuse() {
+  bool split() {
     for (const bool stores_more : {false, true}) {
       try {
         attempt(stores_more);
-        commit();
+        loop_.add_checks(checks_);
+        loop_.replace(carries_, final_values_);
         return true;
       } catch (const NotBatchable&) {  // NOLINT(bugprone-empty-catch)
       }
@@ -68,22 +61,9 @@ class LoopFuser {
 
  private:
   using Tensor = Batcher::Tensor;
-  struct Carry {
-    /// An appended or assigned value only collects what the iterations give it.
-    enum class Kind : std::uint8_t { kUnchanged, kAppended, kAssigned, kState };
-    Kind kind = Kind::kState;
-    Value initial;  ///< In the new graph, as is `last`.
-    Value current;
-    Value next;
-    Value after;  ///< Null if nothing reads it.
-    Value last;
-  };
+  using Carry = CountedLoop::Carry;
   /// When a node is computed.
   enum class Stage : std::uint8_t { kOnce, kBefore, kInRegisters, kAfter };
-
-  static void require(bool condition) {
-    if (!condition) throw NotBatchable{};
-  }
 
   template <class Exprs>
   Exprs settled(const Exprs& exprs) {
@@ -96,11 +76,10 @@ class LoopFuser {
     tensors_ = {};
     stages_ = {};
     states_of_ = {};
-    find_carries();
+    carries_ = loop_.carries();
     survey_body();
     find_final_values();
-    require(iterations_.are_checked_against_extent() ||
-            (!trips_.has(Origin::kData) && trips_.constant().value_or(0) <= kMaxConstantTrips));
+    require_batchable(iterations_.are_checked_against_extent() || loop_.has_bounded_trips());
     for (const Carry& carry : carries_) {
       if (carry.kind == Carry::Kind::kAssigned) require_own_places(carry.next);
     }
@@ -117,48 +96,6 @@ class LoopFuser {
     }
   }
 
-  void commit() {
-    for (const auto& [source, check] : checks_) {
-      b_.set_sources(source->sources);
-      if (check.condition != 1) b_.add(check, {}, DType::kBool, {});
-    }
-    for (std::size_t i = 0; i < final_values_.size(); ++i) r_.define(opening_.symbols[i], final_values_[i]);
-    for (int id = loop_->id; id <= repeat_->id; ++id) {
-      // Constants belong to no scope.
-      const Value old(&loop_->graph->nodes[id]);
-      if (!old->is_constant) r_.replace(old);
-    }
-    for (const Carry& carry : carries_) {
-      if (carry.after) r_.replace(carry.after, b_.relabel(carry.last, r_.definitions()(carry.after.shape())));
-    }
-  }
-
-  Value carried_by(Value marker, int index) const {
-    const Values& users = r_.users(marker);
-    const auto found = std::ranges::find_if(
-        users, [&](Value user) { return user->is<prim::Carried>() && user->as<prim::Carried>()->index == index; });
-    return found == users.end() ? Value() : *found;
-  }
-
-  void find_carries() {
-    carries_.clear();
-    for (int i = 0; i < loop_->inputs.size(); ++i) {
-      const Value next = repeat_->inputs[i + 1]->inputs[0];
-      Carry carry{Carry::Kind::kState, r_[loop_->inputs[i]->inputs[0]], carried_by(loop_, i), next,
-                  carried_by(repeat_, i)};
-      const bool collects = carry.current && r_.only_user(carry.current) == next && r_.only_user(next) &&
-                            std::ranges::count(next->inputs, carry.current) == 1 && next->inputs[0] == carry.current;
-      if (next == carry.current) {
-        carry.kind = Carry::Kind::kUnchanged;
-      } else if (collects && next->is<prim::Concat>() && next->inputs.size() == 2) {
-        carry.kind = Carry::Kind::kAppended;
-      } else if (collects && next->is<prim::Scatter>()) {
-        carry.kind = Carry::Kind::kAssigned;
-      }
-      carries_.push_back(carry);
-    }
-  }
-
   /// Each iteration must have a place of its own along some index. Those that are negative count from the end, so an
   /// index of unknown sign is assumed to be none of them.
   void require_own_places(Value scatter) {
@@ -168,7 +105,7 @@ class LoopFuser {
       const auto line = iterations_.line_of(place);
       if (!line || line->slope.constant().value_or(0) == 0) continue;
       if (iterations_.is_never_negative(place) || iterations_.is_never_negative(-1 - place)) return;
-      require(r_.target().may_assume);
+      require_batchable(r_.target().may_assume);
       const prim::Check assumption{
           .condition = less(-1, place), .message = "an index is negative", .is_assumption = true};
       checks_.emplace_back(scatter, iterations_.hoist(assumption));
@@ -192,7 +129,7 @@ class LoopFuser {
       } else if (carry.current && carry.kind == Carry::Kind::kUnchanged) {
         tensors_[carry.current] = {carry.initial};
       } else if (carry.kind == Carry::Kind::kState) {
-        require(settled(carry.next.shape()) == carry.initial.shape() && carry.initial.size() != 0);
+        require_batchable(settled(carry.next.shape()) == carry.initial.shape() && carry.initial.size() != 0);
         if (!carry.current) continue;
         tensors_[carry.current] = {state_for(i), true};
         stages_[carry.current] = Stage::kInRegisters;
@@ -202,19 +139,19 @@ class LoopFuser {
     // A loop that never runs must not fail, nor read what a check would have refused.
     const bool may_not_run = iterations_.count().range().low < 1;
     bool follows_check = false;
-    for (int id = loop_->id + 1; id < repeat_->id; ++id) {
-      const Value old(&loop_->graph->nodes[id]);
+    for (const Value old : loop_.body()) {
       if (old->is_in(Category::kTransfer) || collectors.contains(old) || (r_.users(old).empty() && !old->is_effect()))
         continue;
-      require(old->counted.empty() && old->defined_count() < 0 && (!old->is_effect() || old->is<prim::Check>()));
+      require_batchable(old->counted.empty() && old->defined_count() < 0 &&
+                        (!old->is_effect() || old->is<prim::Check>()));
       Node node = settled_node(old);
       bool varies = false;
       const auto note = [&](const Expr& expr) {
-        require(!growing_.affects(expr));
+        require_batchable(!growing_.affects(expr));
         varies = varies || iterations_.varies(expr);
       };
       std::ranges::for_each(node.shape, note);
-      require(!varies);
+      require_batchable(!varies);
       std::ranges::for_each(node.elements, note);
       for_each_expr(node.primitive, note);
       if (const auto* check = node.as<prim::Check>()) {
@@ -233,7 +170,7 @@ class LoopFuser {
       stages_[old] = stage;
       body_.push_back(old);
     }
-    require(body_.size() <= kMaxBodyNodes);
+    require_batchable(body_.size() <= kMaxBodyNodes);
   }
 
   Node settled_node(Value old) {
@@ -242,8 +179,9 @@ class LoopFuser {
 
   Value state_for(int index) {
     const Value initial = carries_[index].initial;
-    b_.set_sources(loop_->sources);
-    return b_.add(prim::State{loop_->inputs[index]->id}, {initial}, initial.dtype(), batcher_.batched(initial.shape()));
+    b_.set_sources(loop_.opening()->sources);
+    return b_.add(prim::State{loop_.opening()->inputs[index]->id}, {initial}, initial.dtype(),
+                  batcher_.batched(initial.shape()));
   }
 
   void note_row_read(const prim::View& view, Shape table) {
@@ -259,12 +197,12 @@ class LoopFuser {
   void find_final_values() {
     const Expr& count = iterations_.count();
     final_values_ = {count};
-    for (std::size_t i = 1; i < opening_.symbols.size(); ++i) {
-      const Expr first = r_.definitions()(opening_.values[i]);
-      const Expr next = settled(repeat_->as<prim::Repeat>()->values[i]);
+    for (std::size_t i = 1; i < loop_.symbols().size(); ++i) {
+      const Expr first = loop_.first_value(i);
+      const Expr next = iterations_.settle()(loop_.next_value(i));
       const bool grows = growing_.affects(next);
-      const Expr fixed = grows ? next - opening_.symbols[i] : next;
-      require(!growing_.affects(fixed) && !iterations_.varies(fixed));
+      const Expr fixed = grows ? next - loop_.symbols()[i] : next;
+      require_batchable(!growing_.affects(fixed) && !iterations_.varies(fixed));
       final_values_.push_back(grows ? first + count * fixed : select(less(0, count), fixed, first));
     }
   }
@@ -306,11 +244,11 @@ class LoopFuser {
       if (stage_of(old) == Stage::kOnce || stage_of(old) == Stage::kInRegisters) continue;
       const bool is_lazy = old->is<prim::View, prim::Reshape, prim::Known>() ||
                            (old->is<prim::Map>() && stage_of(old) == Stage::kBefore);
-      require(is_lazy || may_store(old));
+      require_batchable(is_lazy || may_store(old));
       for (const Value input : old->inputs) {
         if (stage_of(input) == Stage::kOnce || may_store(input)) continue;
-        require(stage_of(input) != Stage::kInRegisters && is_lazy &&
-                (stage_of(old) == Stage::kBefore || !input->is<prim::Map>()));
+        require_batchable(stage_of(input) != Stage::kInRegisters && is_lazy &&
+                          (stage_of(old) == Stage::kBefore || !input->is<prim::Map>()));
       }
     }
   }
@@ -397,7 +335,7 @@ class LoopFuser {
       results.push_back(states[loop.kept.back()]);
       sizes.push_back(carries_[index].initial.size());
     }
-    require(find_state_layout(states, nexts, results).has_value());
+    require_batchable(find_state_layout(states, nexts, results).has_value());
 
     const Value all = b_.add(loop, operands, group.dtype, {std::accumulate(sizes.begin(), sizes.end(), Expr())});
     Expr start;
@@ -413,11 +351,7 @@ class LoopFuser {
     const Value next = carry.next;
     b_.set_sources(next->sources);
     const Value parts = batcher_.spread(tensor_of(next->inputs.back()));
-    if (const auto* concat = next->as<prim::Concat>()) {
-      Shape shape = carry.initial.shape();
-      shape[concat->axis] = parts.dim(0) * parts.dim(concat->axis + 1);
-      return b_.concat({carry.initial, plain_reshape(b_.move_axis(parts, 0, concat->axis), shape)}, concat->axis);
-    }
+    if (const auto* concat = next->as<prim::Concat>()) return append_all(carry.initial, parts, concat->axis);
     Values operands{carry.initial};
     for (std::size_t i = 1; i + 1 < next->inputs.size(); ++i)
       operands.push_back(Batcher::lifted(tensor_of(next->inputs[i])));
@@ -427,10 +361,7 @@ class LoopFuser {
 
   Rewriter& r_;
   Builder& b_;
-  Value loop_;
-  Value repeat_;
-  const prim::Loop& opening_;
-  Expr trips_;
+  const CountedLoop& loop_;
   Iterations iterations_;
   Batcher batcher_{b_, iterations_};
   /// Knows the loop's other symbols, which are extents of carried values.
@@ -438,7 +369,7 @@ class LoopFuser {
   std::vector<Carry> carries_;
   /// The nodes to rebuild, in order.
   Values body_;
-  std::vector<std::pair<Value, prim::Check>> checks_;
+  std::vector<CountedLoop::HoistedCheck> checks_;
   std::vector<Expr> final_values_;
   /// The elements that an iteration takes from each table, and adds to each output.
   Shape rows_read_;
@@ -449,31 +380,10 @@ class LoopFuser {
   std::unordered_map<Value, Tensor> tensors_;
 };
 
-void fuse_loop(Rewriter& r, Value loop) {
-  const auto& nodes = loop->graph->nodes;
-  const Value repeat(&*std::find_if(nodes.begin() + loop->id + 1, nodes.end(), std::mem_fn(&Node::is_marker)));
-  const auto* closing = repeat->as<prim::Repeat>();
-  if (closing == nullptr || !loop->counted.empty() || !repeat->counted.empty()) return;
-  const Expr& number = loop->as<prim::Loop>()->symbols[0];
-  const Expr trips = closing->remaining + number;
-  if (closing->remaining == 1 || closing->condition != less(number + 1, trips)) return;
-  const Expr known_trips = r.definitions()(trips);
-  if (known_trips.range().high > 1 && r.definitions()(loop->as<prim::Loop>()->condition) != 0)
-    LoopFuser(r, loop, repeat, known_trips).fuse();
-}
-
 }  // namespace
 
-std::unique_ptr<Graph> fuse_loops(const Graph& graph, const Target& target) {
-  Rewriter rewriter(graph, target);
-  return rewriter.apply([&](Value value) {
-    // A partial graph may end inside a loop.
-    if (value->is<prim::Loop>() && !graph.is_partial) {
-      fuse_loop(rewriter, value);
-      rewriter.builder().set_sources(value->sources);
-    }
-    return Value();
-  });
+bool split_loop(Rewriter& r, const CountedLoop& loop) {
+  return loop.opening()->counted.empty() && loop.closing()->counted.empty() && LoopSplitter(r, loop).split();
 }
 
 }  // namespace steppe

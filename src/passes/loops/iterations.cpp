@@ -1,4 +1,4 @@
-#include "passes/iterations.h"
+#include "passes/loops/iterations.h"
 
 #include <algorithm>
 
@@ -50,6 +50,11 @@ Expr Iterations::simplify(const Expr& atom) {
   return atom;
 }
 
+void Iterations::define(const Expr& symbol, Value tensor) {
+  data_.define(symbol, symbol);
+  tensors_[symbol] = tensor;
+}
+
 Value Iterations::tensor_of(Builder& b, const Expr& expr, DType dtype) {
   if (!varies(expr)) return b.known(dtype, {1}, {expr});
   const ExprNode& node = *expr.node();
@@ -57,40 +62,49 @@ Value Iterations::tensor_of(Builder& b, const Expr& expr, DType dtype) {
     return b.select(tensor_of(b, node.operands[0], DType::kBool), tensor_of(b, node.operands[1], dtype),
                     tensor_of(b, node.operands[2], dtype));
   }
+  if (!tensors_.contains(expr)) tensors_[expr] = compute(b, expr);
+  return b.cast(tensors_.at(expr), dtype);
+}
+
+Value Iterations::compute(Builder& b, const Expr& expr) {
+  const ExprNode& node = *expr.node();
   const auto whole = [&](const Expr& part) { return tensor_of(b, part, DType::kInt64); };
   Values operands;
   for (const Expr& operand : node.operands) operands.push_back(tensor_of(b, operand, node.operand_type));
-  const auto compute = [&]() -> Value {
-    switch (node.kind) {
-      case Kind::kSymbol:
-        return b.iota(count_);
-      case Kind::kSum: {
-        Value total = whole(node.offset);
-        for (const Term& term : node.terms) {
-          Value part = whole(term.coefficient);
-          for (const Expr& factor : term.factors) part = part * whole(factor);
-          total = total + part;
-        }
-        return total;
+  switch (node.kind) {
+    case Kind::kSymbol:
+      require_batchable(expr == number_);
+      return b.iota(count_);
+    case Kind::kSum: {
+      Value total = whole(node.offset);
+      for (const Term& term : node.terms) {
+        Value part = whole(term.coefficient);
+        for (const Expr& factor : term.factors) part = part * whole(factor);
+        total = total + part;
       }
-      case Kind::kFloorDiv:
-        if (!is_never_negative(node.operands[0]) || node.operands[1].range().low < 0) throw NotBatchable{};
-        return operands[0] / operands[1];
-      case Kind::kGroup:
-        return operands[0];
-      case Kind::kMin:
-        return b.min(operands[0], operands[1]);
-      case Kind::kMax:
-        return b.max(operands[0], operands[1]);
-      case Kind::kIsNegative:
-        return b.less(operands[0], whole(0));
-      case Kind::kIsZero:
-        return b.equal(operands[0], whole(0));
-      default:
-        return node.op == MapOp::kCast ? b.cast(operands[0], node.result_type) : b.map(node.op, operands);
+      return total;
     }
-  };
-  return b.cast(compute(), dtype);
+    case Kind::kFloorDiv: {
+      const Value truncated = operands[0] / operands[1];
+      if (is_never_negative(node.operands[0]) && node.operands[1].range().low >= 0) return truncated;
+      const Value rest = b.map(MapOp::kRem, operands);
+      const Value is_rounded_up =
+          b.select(b.less(operands[1], whole(0)), b.less(whole(0), rest), b.less(rest, whole(0)));
+      return truncated - b.cast(is_rounded_up, DType::kInt64);
+    }
+    case Kind::kGroup:
+      return operands[0];
+    case Kind::kMin:
+      return b.min(operands[0], operands[1]);
+    case Kind::kMax:
+      return b.max(operands[0], operands[1]);
+    case Kind::kIsNegative:
+      return b.less(operands[0], whole(0));
+    case Kind::kIsZero:
+      return b.equal(operands[0], whole(0));
+    default:
+      return node.op == MapOp::kCast ? b.cast(operands[0], node.result_type) : b.map(node.op, operands);
+  }
 }
 
 // The condition must be a conjunction of bounds on lines. If it never fails, the result is at least the count.

@@ -1,0 +1,14 @@
+// A kernel whose result is a constant wherever a condition fails, as round a pasted mask, skips its work there.
+#pragma once
+
+#include "plan/fused_code.h"
+
+namespace steppe::cuda {
+
+/// The select that gives the kernel's result, if it chooses between sampling a tensor and a constant. Otherwise null.
+Value find_costly_choice(const Kernel& kernel);
+
+/// Has `code` compute the costly side of that choice only in threads that need it.
+void branch_round_costly_choice(const Kernel& kernel, ProgramWriter& writer, FusedCode& code);
+
+}  // namespace steppe::cuda
