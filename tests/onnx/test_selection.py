@@ -101,13 +101,24 @@ def test_operators(name, device):
     TABLES[name].check(device)
 
 
-@pytest.mark.parametrize(("length", "k"), [(9000, 100), pytest.param(700_000, 700_000, marks=pytest.mark.large)])
+@pytest.mark.parametrize(("length", "k"), [(9000, 2100), pytest.param(700_000, 700_000, marks=pytest.mark.large)])
 def test_a_long_row_is_sorted_stably(length, k, device):
     model, _ = model_of([op("TopK", "x", i64([k]), outputs=2)], {"x": (np.float32, ["N"])}, 21)
     x = np.round(random_array(length) * 100)
     x[5] = np.nan
     order = np.argsort(-np.nan_to_num(x, nan=np.inf), kind="stable")[:k]
     assert_close(open_session(model, device).run(None, {"x": x}), [x[order], order])
+
+
+@pytest.mark.parametrize(("rows", "length", "k"), [(6, 20_000, 300), (17, 1100, 40), (17, 100, 100), (1, 6000, 2048)])
+def test_top_k_of_ordered_and_periodic_rows(rows, length, k, device):
+    model, _ = model_of([op("TopK", "x", "k", outputs=2)], {"x": (np.float32, ["N", "L"]), "k": (np.int64, [1])}, 21)
+    places = np.arange(length)
+    patterns = [random_array(length), places, -places, places % 4096 < 50, places % 80, np.zeros(length)]
+    x = f32([patterns[row % len(patterns)] for row in range(rows)])
+    order = np.argsort(-x, axis=1, kind="stable")[:, :k]
+    got = open_session(model, device).run(None, {"x": x, "k": i64([k])})
+    assert_close(got, [np.take_along_axis(x, order, 1), order])
 
 
 @pytest.mark.parametrize(
@@ -126,7 +137,8 @@ def test_rows_that_are_mostly_the_last_value_are_sorted_stably(dtype, largest, l
     call = op("TopK", "x", "k", outputs=2, largest=largest)
     model, _ = model_of([call], {"x": (dtype, ["N", "L"]), "k": (np.int64, [1])}, 21)
     session = open_session(model, device)
-    sizes = [(700, 700), (2100, 2100), (8400, 150)]
+    # The whole chip ranks the first and sieves the last. The one between has too many pairs, and is merged.
+    sizes = [(700, 700), (3400, 3400), (8400, 150)]
     if not is_emulated(device):
         sizes += [(300, 300), (1024, 1024), (1025, 1), (8400, 8400), (70_001, 70_001), (70_001, 1500)]
     shares = np.array([[0], [0.01], [0.6]] if is_emulated(device) else [[0], [0.001], [0.01], [0.2], [0.6], [1]])
@@ -183,6 +195,20 @@ def test_work_follows_a_count(name, precision, tolerance, device):
     assert plan["readbacks"] == [] and plan["one_graph"]
     feeds = counted_feeds(13) + ([] if is_emulated(device) else counted_feeds(700))
     check(model, feeds, device, precision, rtol=tolerance, atol=tolerance)
+
+
+def test_small_counted_outputs_on_the_gpu_keep_their_own_memory(gpu):
+    model = model_from_text("g (float[N] x) => (int64[1,M] y) { y = NonZero(x) }")
+    session = open_session(model, gpu)
+    feeds = [f32(np.arange(40) % period == 1) for period in (2, 3, 1, 5, 7, 2)]
+    results = []
+    for x in feeds:
+        binding = session.io_binding()
+        binding.bind_cpu_input("x", x)
+        binding.bind_output("y", "cuda", int(gpu.partition(":")[2] or 0))
+        session.run_with_iobinding(binding)
+        results += binding.get_outputs()
+    assert_close([y.numpy() for y in results], [np.array(np.nonzero(x)) for x in feeds])
 
 
 def test_a_count_is_read_back_where_its_bound_does_not_serve(device):

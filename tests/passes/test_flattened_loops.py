@@ -72,7 +72,12 @@ def stacking(body):
 def feed_of(boxes, height=13, width=150):
     count = len(boxes)
     keep = f32(np.arange(count) % 3 != 1)
-    return {"image": noise(height, width), "masks": noise(count, 5, 5), "given": i64(boxes).reshape(-1, 4), "keep": keep}
+    return {
+        "image": noise(height, width),
+        "masks": noise(count, 5, 5),
+        "given": i64(boxes).reshape(-1, 4),
+        "keep": keep,
+    }
 
 
 def plan_of(model):

@@ -55,7 +55,7 @@ void GpuRun::interruptibly(const Work& work) {
 // Nothing can stop the kernels that the driver has. The caller need not wait for them if all that they use can be kept
 // alive.
 void GpuRun::leave_running() {
-  std::vector<Tensor> used = io_.take_results();
+  std::vector<Tensor> used = io_.take_memory();
   used.insert(used.end(), inputs().begin(), inputs().end());
   if (io_.can_outlive_call(used)) {
     context_.pending.add_run(context_.stream.abandon_running(), std::move(used));

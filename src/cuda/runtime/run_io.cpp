@@ -1,6 +1,7 @@
 #include "cuda/runtime/run_io.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/fail.h"
 #include "plan/arena_layout.h"
@@ -53,15 +54,28 @@ void RunIo::place_inputs(const std::vector<Tensor>& inputs) {
   }
 }
 
-// An output whose shape depends on a count gets a buffer of the size of its bound, and its tensor after the wait.
+// An output whose shape depends on a count gets a buffer of the size of its bound, and its tensor after the wait. A
+// small one keeps that buffer, which saves a copy and a second wait. Graphs for pieces would not follow its address.
+void* RunIo::place_counted_output(int index, std::size_t bytes) {
+  constexpr std::size_t kMaxKeptBytes = 64 << 10;
+  has_counted_output_ = true;
+  const Destination& destination = destinations_[index];
+  const bool is_ours = destination.wanted && destination.device.is_cuda() && !destination.into &&
+                       destination.allocate == nullptr && !destination.over_input;
+  if (!is_ours || bytes == 0 || bytes > kMaxKeptBytes || context_.loaded.settings.runs_in_pieces)
+    return take_io_buffer(bytes);
+  return (bounded_[index] = new_gpu_tensor(DType::kUint8, {static_cast<std::int64_t>(bytes)})).data();
+}
+
 void* RunIo::place_output(int buffer, std::size_t bytes) {
   expect(plan_.buffers[buffer].home == Buffer::Home::kOutput, "a run makes no weights");
   const int index = plan_.buffers[buffer].index;
   const auto is_settled = [&](Slot extent) { return context_.frame.values.is_settled(extent); };
   const bool has_shape = std::ranges::all_of(plan_.output_shapes[index], is_settled);
   if (has_shape) make_result(index);
-  has_counted_output_ = has_counted_output_ || !has_shape;
-  void* address = has_shape && kernels_can_write(index) ? results_[index].data() : take_io_buffer(bytes);
+  void* address = !has_shape                 ? place_counted_output(index, bytes)
+                  : kernels_can_write(index) ? results_[index].data()
+                                             : take_io_buffer(bytes);
   if (context_.loaded.settings.poisons_memory && !destinations_[index].over_input)
     context_.stream.poison(address, bytes);
   return address;
@@ -80,6 +94,9 @@ void RunIo::make_result(int index) {
     results_[index] = *past;
   } else if (destination.into) {
     results_[index] = *destination.into;
+  } else if (const auto bounded = bounded_.find(index); bounded != bounded_.end()) {
+    const Tensor& memory = bounded->second;
+    results_[index] = Tensor(dtype, shape, memory.data(), std::make_shared<Tensor>(memory), memory.device());
   } else {
     results_[index] =
         destination.allocate != nullptr ? allocate_for(destination, dtype, shape) : new_gpu_tensor(dtype, shape);
@@ -102,6 +119,12 @@ void RunIo::copy_outputs() {
       context_.stream.download(address, result.data(), result.bytes());
     }
   }
+}
+
+std::vector<Tensor> RunIo::take_memory() {
+  std::vector<Tensor> memory = take_results();
+  for (const auto& [index, tensor] : std::exchange(bounded_, {})) memory.push_back(tensor);
+  return memory;
 }
 
 void RunIo::list_callers_memory(const std::vector<Tensor>& results, std::vector<Tensor>& list) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -34,6 +35,8 @@ class RunIo {
   /// After the last launch: queues the copies of the outputs that kernels did not write in place.
   void copy_outputs();
   std::vector<Tensor> take_results() { return std::move(results_); }
+  /// All the results' memory that kernels may be writing.
+  std::vector<Tensor> take_memory();
   /// Adds to `list` those of `results` whose memory the caller gave.
   void list_callers_memory(const std::vector<Tensor>& results, std::vector<Tensor>& list) const;
   /// A `Transfer` for a request on the GPU.
@@ -51,6 +54,7 @@ class RunIo {
  private:
   bool kernels_can_write(int index) const;
   void* take_io_buffer(std::size_t bytes);
+  void* place_counted_output(int index, std::size_t bytes);
   void make_result(int index);
 
   ExecutionContext& context_;
@@ -59,6 +63,8 @@ class RunIo {
   std::uint64_t stream_;
   const std::vector<Tensor>* inputs_ = nullptr;
   std::vector<Tensor> results_;
+  /// For each result that kernels write before its shape is known, memory of the size of its bound.
+  std::unordered_map<int, Tensor> bounded_;
   std::size_t io_bytes_ = 0;
   bool has_counted_output_ = false;
 };

@@ -33,19 +33,26 @@ STEPPE_DEVICE void compact_mask(const Arguments& args) {
   const bool writes = args.control.phase == 1;
   Index found = writes ? sum_of_first<Index>(counts, blockIdx.x) : 0;
   for (Index start = stretch * blockIdx.x; start < end; start += kEach * kSelectionBlock) {
-    const Index first = start + kEach * threadIdx.x;
+    // A warp's lanes take neighbours, so that its loads and stores are coalesced.
+    const int lane = threadIdx.x % kWarpSize;
+    const Index first = start + kEach * (threadIdx.x - lane) + lane;
     bool is_set[kEach][1];
-    int own = 0;
+    unsigned found_by[kEach];
+    int in_warp = 0;
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) evaluate<Mask>(args, 0, 0, min(first + i, end - 1), is_set[i]);
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) own += is_set[i][0] &= first + i < end;
-    int total = 0;
-    Index next = found + sum_before(own, total);
+    for (int i = 0; i < kEach; ++i) evaluate<Mask>(args, 0, 0, min(first + i * kWarpSize, end - 1), is_set[i]);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      long long place[] = {first + i};
-      if (writes && is_set[i][0]) evaluate<Result>(args, 0, 0, next++, place);
+      found_by[i] = __ballot_sync(~0U, is_set[i][0] &= first + i * kWarpSize < end);
+      in_warp += __popc(found_by[i]);
+    }
+    int total = 0;
+    Index next = found + sum_before_warp(in_warp, total);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      long long place[] = {first + i * kWarpSize};
+      if (writes && is_set[i][0]) evaluate<Result>(args, 0, 0, next + __popc(found_by[i] & ((1U << lane) - 1)), place);
+      next += __popc(found_by[i]);
     }
     found += total;
   }

@@ -24,7 +24,28 @@ struct alignas(2 * sizeof(Word)) SortEntry {
   Word key;
 };
 
-constexpr int kSortSharedBytes = kSortEntriesOffset + kSortRun * sizeof(SortEntry<Uint64>);
+constexpr int kSortEntriesBytes = kSortRun * sizeof(SortEntry<Uint64>);
+/// Counters follow the entries: one for each bit of an entry, or for each entry that a block ranks at a time.
+constexpr int kSortCounters = 8 * sizeof(SortEntry<Uint64>);
+constexpr int kSortSharedBytes = kSortEntriesOffset + kSortEntriesBytes + kSortCounters * sizeof(int);
+
+// A few rows would leave most of the chip idle in a sort's phases. It can instead compare all their pairs.
+
+constexpr int kMostRankedRows = 16;
+constexpr Int64 kMostRankedPairs = 1 << 25;
+/// The fewest entries that a block ranks.
+constexpr int kLeastRankedShare = 8;
+/// A sieve deals a row's elements into this many groups.
+constexpr int kSieveGroups = 4096;
+
+constexpr bool ranks_all(Int64 rows, Int64 length) {
+  return rows <= kMostRankedRows && length <= kMostRankedPairs && rows * length * length <= kMostRankedPairs;
+}
+
+/// Whether a top-k ranks only what passes a sieve, which is seldom over twice k.
+constexpr bool ranks_survivors(Int64 rows, Int64 length, Int64 k) {
+  return !ranks_all(rows, length) && length >= kSieveGroups && 2 * k <= kSieveGroups && ranks_all(rows, 2 * k);
+}
 
 // Radix selection, in the sort's blocks and scratch memory. Shared memory holds a count for each warp, and then
 // either keys on their way to registers or the entries that were selected.
@@ -82,7 +103,7 @@ struct SuppressShared {
   Int64 totals[kScanTotals];
   Box others[kSelectionBlock];
   /// A bit for each candidate that lives: those of the table, and then the chunk's.
-  unsigned alive[(kMostTabledBoxes + kSelectionBlock) / 32];
+  alignas(16) unsigned alive[(kMostTabledBoxes + kSelectionBlock) / 32];
 };
 
 }  // namespace steppe

@@ -1,4 +1,4 @@
-// Sorts and top-k, by sort.cuh and radix_select.cuh.
+// Sorts and top-k, by sort.cuh, rank_sort.cuh and radix_select.cuh.
 #include <bit>
 
 #include "base/fail.h"
@@ -21,6 +21,22 @@ constexpr std::int64_t kLeastSelectedFrom = 1 << 21;
 /// The shortest row that keeps a warp busy.
 constexpr std::int64_t kShortestSelectedRow = 64;
 
+constexpr int kSievePhases = 3;
+
+/// A count may become known between two phases, which must agree on the method.
+bool is_counted(const Node& sort) {
+  return sort.shape.back().has(Origin::kCount) || sort.inputs[0].size().has(Origin::kCount);
+}
+
+Dim count_rows(const Node& sort) { return product(rows_of(sort.shape).lines); }
+
+bool may_sieve(const Node& sort) {
+  const Dim& length = sort.inputs[0].dim(-1);
+  return sort.shape.back() != length && !is_counted(sort) &&
+         ranks_survivors(std::max<std::int64_t>(count_rows(sort).range().low, 1), length.range().high,
+                         sort.shape.back().range().low);
+}
+
 enum class Method : std::uint8_t { kSort, kPick, kSelect };
 
 class SortRoutine final : public SpecialRoutine {
@@ -30,7 +46,8 @@ class SortRoutine final : public SpecialRoutine {
   SortRoutine(const Plan& plan, const Kernel& kernel, Value x)
       : SpecialRoutine(plan, kernel, {product(rows_of(x.shape()).lines), x.dim(-1), kernel.head.dim(-1)}, kSortThreads,
                        kSortSharedBytes),
-        word_bytes_(size_of(x.dtype()) == 8 ? 8 : 4) {
+        word_bytes_(size_of(x.dtype()) == 8 ? 8 : 4),
+        is_counted_(is_counted(*kernel.head)) {
     kind = "sort";
     detail = x.dim(-1) == kernel.head.dim(-1) ? "whole" : "top k";
     add_rows("Keys", 0);
@@ -41,7 +58,11 @@ class SortRoutine final : public SpecialRoutine {
       methods_.push_back(method);
       add_kernel(header, fmt::format("{}<{}{}, Arguments, Extents, Keys, Epilogue>{}", name, keys, options, call));
     };
-    add_method(Method::kSort, "sort.cuh", "Sort", "::run(args)", "");
+    const Range rows = count_rows(*kernel.head).range();
+    may_sieve_ = may_sieve(*kernel.head);
+    may_rank_ = may_sieve_ || ranks_all(rows.low, x.dim(-1).range().low);
+    add_method(Method::kSort, "sort.cuh", "Sort", "::run(args)",
+               fmt::format(", {}, {}, {}", may_rank_, may_sieve_, !ranks_all(rows.high, x.dim(-1).range().high)));
     // Neighbouring threads read neighbouring memory: along a row, or across rows that are interleaved.
     const auto order = stored_order(x);
     const bool is_strided = order && order->back() != x.rank() - 1;
@@ -51,9 +72,7 @@ class SortRoutine final : public SpecialRoutine {
       group_ = is_strided ? 1 : static_cast<int>(std::bit_floor(share));
       add_method(Method::kPick, "sort.cuh", "pick_first", "(args)", fmt::format(", {}, {}", k.offset(), group_));
     }
-    // A count may become known between two phases, which must agree on the method.
-    const bool is_counted = k.has(Origin::kCount) || x.size().has(Origin::kCount);
-    if (k != x.dim(-1) && !is_counted && pays_to_select(x.size().range().high, x.dim(-1).range().high, k.range().low))
+    if (k != x.dim(-1) && !is_counted_ && pays_to_select(x.size().range().high, x.dim(-1).range().high, k.range().low))
       add_method(Method::kSelect, "radix_select.cuh", "RadixSelect", "::run(args)", fmt::format(", {}", is_strided));
   }
 
@@ -108,6 +127,18 @@ class SortRoutine final : public SpecialRoutine {
     const Method method = method_for(bounds);
     if (method == Method::kSelect) return selection_blocks(rows, length, k, phase);
     if (method == Method::kPick) return phase > 0 ? 0 : capped(divide_up(rows * group_, kSortThreads), 4);
+    const std::int64_t ranking = capped(rows * divide_up(length, kLeastRankedShare), 1);
+    if (may_rank_ && ranks_all(rows, length)) return phase > 0 ? 0 : ranking;
+    if (may_sieve_ && ranks_survivors(rows, length, k)) {
+      if (phase == 0) return capped(rows * kSieveGroups / kWarpSize, 4);
+      if (phase == 1) return capped(rows * divide_up(length, kSieveGroups), 4);
+      return phase < kSievePhases ? ranking : 0;
+    }
+    // A count under its bound may yet be ranked.
+    return std::max(merge_blocks(rows, length, k, phase), phase == 0 && is_counted_ ? ranking : 0);
+  }
+
+  std::int64_t merge_blocks(std::int64_t rows, std::int64_t length, std::int64_t k, int phase) const {
     std::int64_t run = kSortRun;
     if (phase == 0)
       return capped(divide_up(rows * static_cast<std::int64_t>(length > run ? divide_up(length, run) * run
@@ -119,6 +150,9 @@ class SortRoutine final : public SpecialRoutine {
   }
 
   int word_bytes_;
+  bool is_counted_;
+  bool may_rank_ = false;
+  bool may_sieve_ = false;
   /// Of each variant.
   std::vector<Method> methods_;
   /// The threads that pick from one row; 0 if k is too large for that.
@@ -130,7 +164,7 @@ class SortFamily final : public FamilyOf<SortRoutine> {
     int phases = 1;
     const std::int64_t longest = std::min(sort.inputs[0].dim(-1).range().high, Builder::kMaxExtent);
     for (std::int64_t run = kSortRun; run < longest; run *= kSortFanIn) ++phases;
-    return phases;
+    return may_sieve(sort) ? std::max(phases, kSievePhases) : phases;
   }
 
   Expr scratch_bytes(const Node& sort) const override {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "block_scan.cuh"
+#include "rank_sort.cuh"
 #include "sort_keys.cuh"
 
 namespace steppe {
@@ -29,7 +30,7 @@ STEPPE_DEVICE void pick_first(const Arguments& args) {
     for (Index place = threadIdx.x % kGroup; place < length; place += kGroup) {
       T key[1];
       evaluate<Keys>(args, 0, min(row, rows - 1), place, key);
-      Entry entry{static_cast<Word>(place), kDescending ? ~ordered_bits(key[0]) : ordered_bits(key[0])};
+      Entry entry = entry_of<kDescending>(key[0], place);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const Entry held = best[i];
@@ -54,15 +55,21 @@ STEPPE_DEVICE void pick_first(const Arguments& args) {
   end_kernel(args.control);
 }
 
-/// `Extents` gives the rows, their length and k.
-template <class T, bool kDescending, class Arguments, class Extents, class Keys, class Result>
+/// `Extents` gives the rows, their length and k. A few rows go to `RankSort`, and the flags say what a run may need.
+template <class T, bool kDescending, bool kMayRank, bool kMaySieve, bool kMayMerge, class Arguments, class Extents,
+          class Keys, class Result>
 class Sort {
  public:
   static STEPPE_DEVICE void run(const Arguments& args) {
     begin_kernel(args.control);
     const auto [rows, length, k] = measure<Extents, 3>(args).values;
     const Sort sort{args, rows, length, k};
-    if (length > 0) args.control.phase == 0 ? sort.order_runs() : sort.merge_runs();
+    const bool sieves = kMaySieve && ranks_survivors(rows, length, k);
+    if (kMayRank && (sieves || ranks_all(rows, length))) {
+      if constexpr (kMayRank) RankSort<T, kDescending, Arguments, Keys, Result>(args, rows, length, k).run(sieves);
+    } else if (length > 0) {
+      if constexpr (kMayMerge) args.control.phase == 0 ? sort.order_runs() : sort.merge_runs();
+    }
     end_kernel(args.control);
   }
 
@@ -148,9 +155,7 @@ class Sort {
       for_own_slots([&](int half, Index row, Index first, int i, bool exists) {
         T key[1] = {};
         if (exists) evaluate<Keys>(args_, 0, row, first + i, key);
-        const Word bits = ordered_bits(key[0]);
-        own[half] =
-            exists ? Entry{static_cast<Word>(first + i), kDescending ? ~bits : bits} : Entry{~Word{0}, ~Word{0}};
+        own[half] = exists ? entry_of<kDescending>(key[0], first + i) : Entry{~Word{0}, ~Word{0}};
       });
       int head = kSortRun;
       if (size == kSortRun) {

@@ -19,6 +19,11 @@ STEPPE_DEVICE auto ordered_bits(T value) {
   }
 }
 
+template <bool kDescending, class T, class Index, class Word = typename Unsigned<T>::Type>
+STEPPE_DEVICE SortEntry<Word> entry_of(T value, Index place) {
+  return {static_cast<Word>(place), kDescending ? ~ordered_bits(value) : ordered_bits(value)};
+}
+
 template <class Word>
 STEPPE_DEVICE bool operator<(const SortEntry<Word>& a, const SortEntry<Word>& b) {
   if constexpr (sizeof(Word) == 8) return a.key < b.key || (a.key == b.key && a.place < b.place);

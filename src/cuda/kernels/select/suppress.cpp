@@ -42,6 +42,7 @@ class SuppressRoutine final : public SpecialRoutine {
  private:
   std::int64_t blocks_for(const std::vector<std::int64_t>& bounds, int phase) const override {
     const std::int64_t rows = bounds[0] * bounds[1];
+    if (phase == 2 && rows <= 1) return 0;
     return phase == 0 ? capped(rows * bounds[4] / 16, 1) : std::max<std::int64_t>(capped(rows, 8), 1);
   }
 };
