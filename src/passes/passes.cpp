@@ -20,6 +20,7 @@ constexpr std::array kPasses{
     Pass{"simplify", simplify},
     Pass{"limit_suppression", limit_suppression},
     Pass{"merge_roi_levels", merge_roi_levels, true},
+    Pass{"merge_shared_heads", merge_shared_heads, true},
     Pass{"fuse_loops", fuse_loops, true},
     Pass{"step_wide_recurrences", step_wide_recurrences, false, true},
     Pass{"separate_biases", separate_biases, true},

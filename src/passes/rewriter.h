@@ -60,6 +60,8 @@ std::unique_ptr<Graph> simplify(const Graph& graph, const Target& target);
 std::unique_ptr<Graph> limit_suppression(const Graph& graph, const Target& target);
 /// Makes one RoiAlign of those that pool each level of a feature pyramid.
 std::unique_ptr<Graph> merge_roi_levels(const Graph& graph, const Target& target);
+/// Makes one convolution of a pointwise head that the levels of a pyramid share.
+std::unique_ptr<Graph> merge_shared_heads(const Graph& graph, const Target& target);
 /// Turns a loop into work on all its iterations at once, and a kernel that takes the carried values through them.
 std::unique_ptr<Graph> fuse_loops(const Graph& graph, const Target& target);
 /// Makes a loop of each recurrent layer that is too wide for one launch.

@@ -3,11 +3,23 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "cuda/kernels/launch.cuh"
+#include "plan/index_math.h"
+#include "plan/indexing.h"
+
 namespace steppe::cuda {
 namespace {
 
 /// Fewer nodes cost less than the stores do.
 constexpr std::size_t kLeastSkippedNodes = 16;
+constexpr int kElementsInRow = 4;
+
+/// The rows, and the threads of each.
+Shape threads_of(const Shape& shape) {
+  Shape threads = without_trailing_units(shape);
+  threads.back() = ceil_div(threads.back(), kElementsInRow);
+  return threads;
+}
 
 /// The nodes that the kernel computes for `value`.
 void add_members_under(Value value, const Kernel& kernel, std::unordered_set<Value>& found) {
@@ -78,6 +90,26 @@ void branch_round_costly_choice(const Kernel& kernel, ProgramWriter& writer, Fus
   code.provide(choice, [choice, &writer, &code](const Points& points) {
     return choose_in_branch(Selection(*choice), points, writer, code);
   });
+}
+
+Dim count_row_threads(const Shape& shape) { return product(threads_of(shape)); }
+
+// The points past a row's end repeat its last, since a guard would keep them from sharing loads.
+Points row_points(const Shape& shape, const Expr& thread, ProgramWriter& writer) {
+  const Shape threads = threads_of(shape);
+  const std::size_t axis = threads.size() - 1;
+  Index index = unflatten(thread, threads);
+  const Expr own = index[axis];
+  const Expr first_in_warp = divide_index(own, kWarpSize).quotient * kWarpSize;
+  const Expr apart = min(threads[axis] - first_in_warp, kWarpSize);
+  index.resize(shape.size());
+  Points points;
+  for (int i = 0; i < kElementsInRow; ++i) {
+    const Expr column = own + first_in_warp * (kElementsInRow - 1) + apart * i;
+    index[axis] = writer.symbol_for(writer.index(min(column, shape[axis] - 1)), shape[axis]);
+    points.push_back({index});
+  }
+  return points;
 }
 
 }  // namespace steppe::cuda

@@ -11,4 +11,9 @@ Value find_costly_choice(const Kernel& kernel);
 /// Has `code` compute the costly side of that choice only in threads that need it.
 void branch_round_costly_choice(const Kernel& kernel, ProgramWriter& writer, FusedCode& code);
 
+/// Without vectors, a thread of such a kernel takes a few elements of one row, a warp apart. They share most of the
+/// condition, and a warp's are close enough to agree on it.
+Dim count_row_threads(const Shape& shape);
+Points row_points(const Shape& shape, const Expr& thread, ProgramWriter& writer);
+
 }  // namespace steppe::cuda

@@ -191,6 +191,7 @@ class ElementRoutine final : public GeneratedRoutine {
 
   static Dim flat_threads(const Kernel& kernel, int lanes) {
     const Dim size = product(kernel.domain());
+    if (takes_elements_apart(kernel, lanes) && find_costly_choice(kernel)) return count_row_threads(kernel.domain());
     return takes_elements_apart(kernel, lanes) ? ceil_div(size, kApart * kBlock) * kBlock : floor_div(size, lanes);
   }
 
@@ -201,8 +202,9 @@ class ElementRoutine final : public GeneratedRoutine {
     const int count = strides ? kApart : lanes;
     const Dim threads = flat_threads(kernel, lanes);
     const Expr thread = writer.coordinate(0, threads);
-    Points points;
-    for (int i = 0; i < count; ++i) {
+    const bool takes_rows = strides && find_costly_choice(kernel);
+    Points points = takes_rows ? row_points(kernel.domain(), thread, writer) : Points();
+    for (int i = 0; i < count && !takes_rows; ++i) {
       if (!strides) {
         points.push_back({unflatten(thread * lanes + i, kernel.domain())});
         continue;

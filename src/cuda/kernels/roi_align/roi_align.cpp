@@ -9,6 +9,8 @@ namespace {
 
 constexpr int kRoiBlock = 256;
 constexpr int kChannelsPerThread = 8;
+/// Left to itself, the compiler spills to make room for more.
+constexpr int kBlocksPerSm = 4;
 
 /// The inputs that hold the levels of the pyramid.
 std::vector<int> levels_of(Value align) {
@@ -32,6 +34,7 @@ class RoiAlignRoutine final : public SpecialRoutine {
     using enum prim::RoiAlign::Operand;
     const prim::RoiAlign& align = *kernel.head->as<prim::RoiAlign>();
     kind = "roi_align";
+    blocks_per_sm_ = kBlocksPerSm;
     detail = align.takes_max ? "max" : "average";
     std::vector<std::string> levels;
     for (const int input : levels_of(kernel.head)) {

@@ -35,7 +35,7 @@ struct Footprint {
   bool fits = true;
   float weights[kMost] = {};
 
-  STEPPE_DEVICE explicit Footprint(const math::BinSamples& samples) {
+  STEPPE_DEVICE void add(const math::BinSamples& samples) {
     for_each_line(samples, [&](int x, float weight) {
       if (count == 0) first = x;
       count = x - first + 1;
@@ -50,8 +50,11 @@ struct Footprint {
 template <int kLanes, int kSamples, bool kTakesMax>
 class Bin {
  public:
-  STEPPE_DEVICE Bin(const math::BinSamples& down, const math::BinSamples& across)
-      : down_(down), across_(across), columns_(across) {}
+  STEPPE_DEVICE Bin(const math::BinSamples& down, const math::BinSamples& across) : down_(down), across_(across) {
+#pragma unroll
+    for (int x = 0; kIsFew && x < kSamples; ++x) pairs_[x] = across.at(x);
+    if (kHasFootprint) columns_.add(across);
+  }
 
   /// `totals` start as zeros.
   template <class Features, class Arguments, class Index>
@@ -67,13 +70,21 @@ class Bin {
       for (int lane = 0; lane < kLanes; ++lane)
         totals[lane] = kTakesMax ? fmaxf(totals[lane], weight * pixel[lane]) : totals[lane] + weight * pixel[lane];
     };
-    !kTakesMax&& kSamples == 0 && columns_.fits ? for_each_pixel(add_pixel) : for_each_neighbour(add_pixel);
+    if (kHasFootprint && columns_.fits) {
+      for_each_pixel(add_pixel);
+    } else {
+      for_each_neighbour(add_pixel);
+    }
     const float share = kTakesMax ? 1.F : 1.F / max(samples, 1);
 #pragma unroll
     for (int lane = 0; lane < kLanes; ++lane) totals[lane] *= share;
   }
 
  private:
+  static constexpr bool kHasFootprint = !kTakesMax && kSamples == 0;
+  /// The columns of a few samples are found beforehand, so that no branch comes between the loads of a line.
+  static constexpr bool kIsFew = kSamples == 1 || kSamples == 2;
+
   template <class Visit>
   STEPPE_DEVICE void for_each_pixel(Visit visit) const {
     for_each_line(down_, [&](int y, float weight) {
@@ -92,8 +103,8 @@ class Bin {
     for (int y = 0; y < down_.count; ++y) {
       const math::Neighbours rows = down_.at(y);
 #pragma unroll 2
-      for (int x = 0; x < across_.count; ++x) {
-        const math::Neighbours pair = across_.at(x);
+      for (int x = 0; x < (kIsFew ? kSamples : across_.count); ++x) {
+        const math::Neighbours pair = kIsFew ? pairs_[x % 2] : across_.at(x);
 #pragma unroll
         for (int i = 0; i < 4; ++i)
           visit(rows.places[i / 2], pair.places[i % 2], rows.weights[i / 2] * pair.weights[i % 2]);
@@ -103,6 +114,7 @@ class Bin {
 
   math::BinSamples down_;
   math::BinSamples across_;
+  math::Neighbours pairs_[2] = {};
   Footprint columns_;
 };
 
