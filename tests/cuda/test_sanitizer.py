@@ -28,7 +28,8 @@ CASES = {
         op("Relu", op("MatMul", HALVES, noise(768, 768).astype(np.float16))),
         [8500, 768],
     ),
-    "a sort that merges runs": (op("TopK", "x", i64([100]), outputs=2), [3, 9000]),
+    "a sort that merges runs": (op("TopK", "x", i64([100]), outputs=2), [17, 9000]),
+    "a sort that sieves and ranks": (op("TopK", "x", i64([100]), outputs=2), [3, 9000]),
     "masked attention": (op("MatMul", op("Softmax", op("Add", SCORES, CAUSAL)), HALVES), [2, 9, 300, 64]),
     "attention with a mask of keys": (
         op("MatMul", op("Softmax", op("Add", SCORES, CAUSAL[200])), HALVES),

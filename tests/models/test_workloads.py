@@ -81,3 +81,10 @@ def test_counts_and_branches_stay_on_the_gpu(name):
     plan = steppe.explain(model_of(name), target="sm_90")
     assert plan["one_graph"] and plan["readbacks"] == plan["guards"] == []
     assert all(kernel["detail"].startswith("stops at") for kernel in plan["kernels"] if kernel["kind"] == "suppress")
+    assert all(kernel["detail"].endswith("4 levels") for kernel in plan["kernels"] if kernel["kind"] == "roi_align")
+
+
+def test_masks_are_pasted_by_one_kernel():
+    plan = steppe.explain(model_of("mask_rcnn"), target="sm_90")
+    assert len(plan["readbacks"]) == 1
+    assert sum(kernel["output"].endswith(",H,W]") for kernel in plan["kernels"]) == 1

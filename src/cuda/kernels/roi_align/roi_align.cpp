@@ -11,6 +11,8 @@ constexpr int kRoiBlock = 256;
 constexpr int kChannelsPerThread = 8;
 /// Left to itself, the compiler spills to make room for more.
 constexpr int kBlocksPerSm = 4;
+/// From this many on each multiprocessor, a large L1 repays the change of its size.
+constexpr std::int64_t kManyThreads = 1 << 13;
 
 /// The inputs that hold the levels of the pyramid.
 std::vector<int> levels_of(Value align) {
@@ -54,6 +56,13 @@ class RoiAlignRoutine final : public SpecialRoutine {
  private:
   std::int64_t blocks_for(const std::vector<std::int64_t>& bounds, int /*phase*/) const override {
     return capped(divide_up(bounds[0] * bins_ * bounds[1], kRoiBlock), 8);
+  }
+
+  // Neighbouring samples share pixels.
+  void finish_launch(Frame& frame, const Control& control, const std::vector<std::int64_t>& bounds,
+                     const SpecialProblem& problem, Launch& launch) const override {
+    launch.prefers_l1 = bounds[0] * bins_ * bounds[1] >= kManyThreads * card_.multiprocessors;
+    write_arguments(frame, control, launch, problem);
   }
 
   std::int64_t bins_;
