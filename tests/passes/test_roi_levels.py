@@ -16,8 +16,8 @@ CONSTANTS = {
     **{f"level{i}": i64(i) for i in range(3)},
 }
 SCATTER_ND = "at{i} = Transpose(found{i})  pooled{next} = ScatterND(pooled{i}, at{i}, part{i})"
-SCATTER_ELEMENTS = """column{i} = Reshape(rows{i}, units)  shape{i} = Shape(part{i})  at{i} = Expand(column{i}, shape{i})
-    pooled{next} = ScatterElements(pooled{i}, at{i}, part{i})"""
+SCATTER_ELEMENTS = """column{i} = Reshape(rows{i}, units)  shape{i} = Shape(part{i})
+    at{i} = Expand(column{i}, shape{i})  pooled{next} = ScatterElements(pooled{i}, at{i}, part{i})"""
 
 
 def pyramid(scatter=SCATTER_ND, test="Equal", attributes="sampling_ratio=2", change="Identity(own{i})", fill=0):

@@ -161,7 +161,7 @@ class Suppress {
     for (int word = 0; word < kWords; ++word) rivals[word] = 0;
       // Shifting keeps the words in registers, though the loop is not unrolled.
 #pragma unroll 1
-    for (int word = stands ? threadIdx.x / 32 : -1; word >= 0; --word) {
+    for (int word = stands ? static_cast<int>(threadIdx.x / 32) : -1; word >= 0; --word) {
 #pragma unroll
       for (int i = kWords - 1; i > 0; --i) rivals[i] = rivals[i - 1];
       rivals[0] = overlaps(own.box, shared().others + 32 * word);
