@@ -26,6 +26,7 @@ constexpr std::array kPasses{
     Pass{"merge_projections", merge_projections, true},
     Pass{"pair_columns", pair_columns, true},
     Pass{"fold_upsampling", fold_upsampling, true},
+    Pass{"join_shortcuts", join_shortcuts, true},
     Pass{"lower_matrices", lower_matrices, false, true},
     Pass{"split_reductions", split_reductions, true},
 };
