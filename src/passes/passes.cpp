@@ -27,6 +27,7 @@ constexpr std::array kPasses{
     Pass{"pair_columns", pair_columns, true},
     Pass{"fold_upsampling", fold_upsampling, true},
     Pass{"join_shortcuts", join_shortcuts, true},
+    Pass{"merge_siblings", merge_siblings, true},
     Pass{"lower_matrices", lower_matrices, false, true},
     Pass{"split_reductions", split_reductions, true},
 };

@@ -75,6 +75,8 @@ std::unique_ptr<Graph> pair_columns(const Graph& graph, const Target& target);
 std::unique_ptr<Graph> fold_upsampling(const Graph& graph, const Target& target);
 /// Makes one convolution of the sum of two pointwise ones.
 std::unique_ptr<Graph> join_shortcuts(const Graph& graph, const Target& target);
+/// Makes one convolution of those that read one input in the same way.
+std::unique_ptr<Graph> merge_siblings(const Graph& graph, const Target& target);
 /// Leaves only the convolutions and products that the target has kernels for.
 std::unique_ptr<Graph> lower_matrices(const Graph& graph, const Target& target);
 /// Splits reductions that one block would take too long over into two stages.
