@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "base/switches.h"
+#include "cuda/kernels/depthwise/lowering.h"
 #include "cuda/kernels/families.h"
 #include "cuda/kernels/matmul/skinny/packing.h"
 
@@ -44,6 +45,8 @@ Value Card::lower_matmul(const MatrixWork& work, const prim::MatMul& product, bo
 Value Card::lower_quantized_matmul(const MatrixWork& work, const QuantizedWeight& weight) const {
   return skinny::quantized_matmul(work, weight, operand(work.x.dtype(), work.precision));
 }
+
+Value Card::lower_depthwise(const DepthwiseWork& work) const { return depthwise::lower(work, *this); }
 
 OperandLayout Card::layout_of(const Node& head, int input) const { return family_of(head, *this).layout_of(input); }
 int Card::launches_of(const Node& head) const { return family_of(head, *this).launches_of(head); }

@@ -30,6 +30,7 @@ class Card final : public Accelerator {
   Value lower_conv(const MatrixWork& work, const prim::Conv& conv) const override;
   Value lower_matmul(const MatrixWork& work, const prim::MatMul& product, bool may_store_x) const override;
   Value lower_quantized_matmul(const MatrixWork& work, const QuantizedWeight& weight) const override;
+  Value lower_depthwise(const DepthwiseWork& work) const override;
   OperandLayout layout_of(const Node& head, int input) const override;
   int launches_of(const Node& head) const override;
   Expr scratch_bytes(const Node& head) const override;

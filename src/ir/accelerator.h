@@ -29,6 +29,17 @@ struct MatrixWork {
   Precision precision = Precision::kFp32;
 };
 
+/// What would be a `prim::Depthwise`. The filters and the weight lie as a Conv's do, and a max pool has no filters.
+struct DepthwiseWork {
+  prim::Depthwise primitive;
+  Value x;
+  Value filters;
+  Value weight;
+  Value inner;
+  Shape shape;  ///< Of the result.
+  Precision precision = Precision::kFp32;
+};
+
 /// A weight [k, n] that is (codes - zero points) * scales. Each part has the weight's shape, and is computed only where
 /// it is read.
 struct QuantizedWeight {
@@ -66,6 +77,9 @@ class Accelerator {
   virtual Value lower_matmul(const MatrixWork& work, const prim::MatMul& product, bool may_store_x) const = 0;
   /// The product with a weight that stays quantised, or nothing if no family takes it.
   virtual Value lower_quantized_matmul(const MatrixWork& work, const QuantizedWeight& weight) const = 0;
+
+  /// The node, or nothing if its layers are better left to kernels of their own.
+  virtual Value lower_depthwise(const DepthwiseWork& work) const = 0;
 
   // For an anchor or a special node:
   virtual OperandLayout layout_of(const Node& head, int input) const = 0;

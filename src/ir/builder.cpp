@@ -49,6 +49,9 @@ class Fingerprint {
   void operator()(const prim::QuantizedMatMul& product) {
     take(product.bits, product.block, product.zero_point.value_or(0), product.has_integer_zero_points);
   }
+  void operator()(const prim::Depthwise& layer) {
+    take(layer.window, layer.conv.value_or(prim::Window()), layer.takes_max, std::bit_cast<int>(layer.padding));
+  }
   void operator()(const prim::CacheUpdate& update) {
     take(update.axis, update.is_circular, update.cleared_end.value_or(-1));
   }

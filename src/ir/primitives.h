@@ -266,6 +266,29 @@ struct PackedConv {
   std::int64_t groups = 1;
 };
 
+/// (x [batch, height, width, channels], filters [taps, channels]): a depthwise convolution or a max pool, on a GPU.
+///
+/// With `conv`, there are two more inputs: a convolution's weight as the kernel reads it, and a pointwise function of
+/// the node's own `Scores`, which stands for that convolution of x. The windows then slide over that function.
+struct Depthwise {
+  static constexpr Traits kTraits{"depthwise", Category::kAnchor};
+  enum Operand : std::uint8_t { kX, kFilters, kWeight, kInner };
+  Window window;
+  std::optional<Window> conv;
+  /// It is a max pool, and its filters are any scalar.
+  bool takes_max = false;
+  /// What the windows find outside the picture.
+  float padding = 0;
+};
+
+/// (x [batch, height, width, channels]) -> float32 [batch, slots, channels]: terms that add up to each channel's sum
+/// over the pixels. x ends the epilogue of a Depthwise, whose kernel writes these to its scratch buffer.
+struct TileSums {
+  static constexpr Traits kTraits{"tile_sums", Category::kFusible};
+  static constexpr std::int64_t kSlotSide = 8;
+  static Dim slots(const Shape& x) { return ceil_div(x[1], kSlotSide) * ceil_div(x[2], kSlotSide); }
+};
+
 /// (a [m, k], weight): a MatMul whose weight a kernel family has laid out for itself.
 struct PackedMatMul {
   static constexpr Traits kTraits{"packed_matmul", Category::kAnchor};
@@ -313,7 +336,7 @@ struct Attention {
   bool has_bias = false;
 };
 
-/// (q, k). Never computed by itself: see Attention.
+/// (q, k), or (x, weight). Never computed by itself: see Attention and Depthwise.
 struct Scores {
   static constexpr Traits kTraits{"scores", Category::kFusible};
 };
@@ -403,7 +426,7 @@ using Primitive =
                  prim::Scatter, prim::Sort, prim::Compact, prim::Suppress, prim::RoiAlign, prim::If, prim::Else,
                  prim::EndIf, prim::Yield, prim::Merge, prim::Loop, prim::Repeat, prim::Carried, prim::Recurrence,
                  prim::RecurrenceStep, prim::State, prim::Iterate, prim::Moments, prim::Scan, prim::Fourier,
-                 prim::QuantizedMatMul, prim::CacheUpdate>;
+                 prim::QuantizedMatMul, prim::CacheUpdate, prim::Depthwise, prim::TileSums>;
 
 /// For the handlers of `Node::dispatch`.
 template <class P, class... Primitives>

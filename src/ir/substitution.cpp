@@ -103,13 +103,17 @@ void for_each_expr(Primitive& primitive, const std::function<void(Expr&)>& visit
             all(check.arguments);
           },
           [&](prim::Guard& guard) { visit(guard.value); },
+          [&](prim::Depthwise& layer) {
+            all(layer.window.before, layer.window.after);
+            if (layer.conv) all(layer.conv->before, layer.conv->after);
+          },
           [&](prim::CacheUpdate& update) {
             if (update.cleared_end) visit(*update.cleared_end);
           },
           [](OneOf<prim::Map, prim::Reshape, prim::Concat, prim::Gather, prim::Scatter, prim::Reduce, prim::Stored,
                    prim::Scores, prim::State, prim::MatMul, prim::PackedMatMul, prim::QuantizedMatMul, prim::Attention,
                    prim::Sort, prim::Compact, prim::RoiAlign, prim::Recurrence, prim::Iterate, prim::Moments,
-                   prim::Scan, prim::Fourier, prim::Else, prim::EndIf> auto&) {},
+                   prim::Scan, prim::Fourier, prim::Else, prim::EndIf, prim::TileSums> auto&) {},
           [](In<Category::kLeaf, Category::kTransfer> auto&) {}},
       primitive);
 }

@@ -61,6 +61,15 @@ class Counter {
           const Shape taps(conv.window.taps.begin(), conv.window.taps.end());
           return product_over(extent(product(taps) * inputs[0].dim(-1)) / static_cast<double>(conv.groups));
         },
+        [&](const prim::Depthwise& layer) {
+          const auto taps = [](const prim::Window& window) {
+            return static_cast<double>(window.taps[0] * window.taps[1]);
+          };
+          const double windows = product_over(taps(layer.window)) / (layer.takes_max ? 2 : 1);
+          // Its Scores count one tap of the convolution.
+          return layer.conv ? windows + 2 * size(inputs.back()) * extent(inputs[0].dim(-1)) * (taps(*layer.conv) - 1)
+                            : windows;
+        },
         [&](const prim::Attention&) { return product_over(extent(inputs[prim::Attention::kValues].dim(-2))); },
         [&](const prim::Recurrence&) {
           return 2 * size(inputs[prim::Recurrence::kProjected]) * extent(inputs[prim::Recurrence::kWeight].dim(1));
@@ -70,7 +79,7 @@ class Counter {
         },
         [](const OneOf<prim::State, prim::Iterate, prim::View, prim::Reshape, prim::Pad, prim::Concat, prim::Gather,
                        prim::Scatter, prim::Stored, prim::CacheUpdate, prim::Sort, prim::Compact, prim::Suppress,
-                       prim::RoiAlign> auto&) { return 0.0; },
+                       prim::RoiAlign, prim::TileSums> auto&) { return 0.0; },
         [](const In<Category::kLeaf, Category::kMarker, Category::kTransfer, Category::kHostStep> auto&) {
           return 0.0;
         });

@@ -27,7 +27,10 @@ constexpr std::array kPasses{
     Pass{"pair_columns", pair_columns, true},
     Pass{"fold_upsampling", fold_upsampling, true},
     Pass{"join_shortcuts", join_shortcuts, true},
+    Pass{"fuse_stems", fuse_stems, true},
+    Pass{"fuse_pointwise", fuse_pointwise, true},
     Pass{"merge_siblings", merge_siblings, true},
+    Pass{"sum_tiles", sum_tiles, true},
     Pass{"lower_matrices", lower_matrices, false, true},
     Pass{"split_reductions", split_reductions, true},
 };

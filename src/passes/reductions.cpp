@@ -23,6 +23,8 @@ std::int64_t chunk_length(Value value) {
   const prim::Reduce& reduce = *value->as<prim::Reduce>();
   if (reduce.windowed && !product(permuted(value->inputs[0].shape(), reduce.axes)).is_constant()) return 0;
   const Value x = value->inputs[0];
+  // The sums of tiles are the second stage already.
+  if (base_of(x->is<prim::Map>() ? x->inputs[0] : x)->is<prim::TileSums>()) return 0;
   const bool along_rows = product(Shape(x.shape().begin() + reduce.axes.back() + 1, x.shape().end())) == 1;
   const std::int64_t chunk = along_rows ? kRowChunk : kColumnChunk;
   const Dim length = product(permuted(x.shape(), reduce.axes));

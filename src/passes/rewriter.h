@@ -75,8 +75,14 @@ std::unique_ptr<Graph> pair_columns(const Graph& graph, const Target& target);
 std::unique_ptr<Graph> fold_upsampling(const Graph& graph, const Target& target);
 /// Makes one convolution of the sum of two pointwise ones.
 std::unique_ptr<Graph> join_shortcuts(const Graph& graph, const Target& target);
+/// Joins a depthwise convolution or a max pool to the convolution of a few channels before it.
+std::unique_ptr<Graph> fuse_stems(const Graph& graph, const Target& target);
+/// The same for a pointwise convolution before it.
+std::unique_ptr<Graph> fuse_pointwise(const Graph& graph, const Target& target);
 /// Makes one convolution of those that read one input in the same way.
 std::unique_ptr<Graph> merge_siblings(const Graph& graph, const Target& target);
+/// Has a depthwise convolution add up its tiles for the global pool after it.
+std::unique_ptr<Graph> sum_tiles(const Graph& graph, const Target& target);
 /// Leaves only the convolutions and products that the target has kernels for.
 std::unique_ptr<Graph> lower_matrices(const Graph& graph, const Target& target);
 /// Splits reductions that one block would take too long over into two stages.

@@ -145,7 +145,7 @@ Registers FusedCode::compute(Value value, const Sites& sites) {
       [&](const prim::Stored&) { return at(value->inputs[0], sites); },
       [&](const prim::Iota&) { return compute_iota(value, sites); },
       [&](const OneOf<prim::View, prim::Reshape> auto&) { return compute_view(value, sites); },
-      [&](const OneOf<prim::Input, prim::Constant, prim::Scatter, prim::Scores, prim::State> auto&) {
+      [&](const OneOf<prim::Input, prim::Constant, prim::Scatter, prim::Scores, prim::State, prim::TileSums> auto&) {
         return unplaced();
       },
       [&](const NeverFused auto&) { return unplaced(); });

@@ -163,8 +163,8 @@ class Fuser {
 
   void survey(Value value) {
     if (value->is<prim::Readback>()) require_stored(value->inputs[0], true);
-    if (value->is<prim::Input, prim::Stored, prim::CacheUpdate, prim::Scatter, prim::Yield, prim::Merge,
-                  prim::Carried>() ||
+    if (value->is<prim::Input, prim::Stored, prim::CacheUpdate, prim::Scatter, prim::Yield, prim::Merge, prim::Carried,
+                  prim::TileSums>() ||
         is_uploaded(value))
       require_stored(value, false);
     Cost cost{work_of(value)};
@@ -329,7 +329,7 @@ class Fuser {
     } else if (value->is<prim::Yield, prim::Merge>() || (value->is<prim::Concat>() && is_better_by_parts(value))) {
       role.by_parts = true;
       for (const Value part : value->inputs) require_stored(part, !value->is_constant);
-    } else if (!value->is<prim::Input, prim::Carried>() && !is_uploaded(value)) {
+    } else if (!value->is<prim::Input, prim::Carried, prim::TileSums>() && !is_uploaded(value)) {
       role.kernel = static_cast<int>(plan_.kernels.size());
       Kernel& kernel = plan_.kernels.emplace_back();
       kernel.head = kernel.root = value;

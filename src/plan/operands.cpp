@@ -58,6 +58,12 @@ bool magnifies_rounding(const Node& node) {
   }
 }
 
+/// Whether `user` takes it through windows in float32, and not through the tensor cores.
+bool is_in_windows(Value value, Value user) {
+  const auto* layer = user->as<prim::Depthwise>();
+  return layer != nullptr && (!layer->conv || user->inputs[prim::Depthwise::kFilters] == value);
+}
+
 bool is_row_statistic(Value value) { return !value->is_constant && value.rank() > 0 && value.dim(-1) == 1; }
 
 /// Whether it is a row scaled by its own statistic, and then perhaps by weights.
@@ -155,7 +161,7 @@ std::vector<bool> find_narrowable(const Graph& graph, const std::vector<Values>&
                                   std::ranges::all_of(users[node->id], has_usual_precision);
     for (const Value user : users[node->id]) {
       if (!has_usual_precision(user)) leads[node->id] = false;
-      if (is_anchor(user) || user->is<prim::Scores>()) {
+      if ((is_anchor(user) && !is_in_windows(value, user)) || user->is<prim::Scores>()) {
         if (user->is<prim::Attention>() &&
             std::count(user->inputs.begin() + prim::Attention::kScores, user->inputs.end(), value) != 0)
           leads[node->id] = false;

@@ -269,6 +269,8 @@ class Placer {
     const Role& role = roles_[value->id];
     std::vector<Placement>& homes = homes_[value->id];
     if (is_uploaded(value)) traffic_.uploads[add_home(value, value.dtype(), false).buffer] = value;
+    if (value->is<prim::TileSums>())
+      plan_.kernels.at(roles_[value->inputs[0]->id].kernel).scratch = add_home(value, value.dtype(), false).buffer;
     for (; writes_one_buffer(value) && homes.size() > 1; homes.pop_back()) {
       late_copies_[value->id].push_back({homes.back(), value->id, value->is_constant});
     }

@@ -74,7 +74,7 @@ struct Kernel {
   std::vector<int> sources;
   /// It belongs to the setup steps.
   bool is_setup = false;
-  /// The buffer that its phases share, or -1.
+  /// The buffer that its phases share, or that gets its `prim::TileSums`, or -1.
   int scratch = -1;
   /// The most launches that it takes.
   int phases = 1;

@@ -108,6 +108,7 @@ class StepList {
         const bool is_near = i < kLookAhead || (kernel.kind != Kernel::Kind::kAnchor && plan_.count_buffer >= 0);
         if (!waits && is_near) group.push_back(pending[i]);
         for (const Placement& store : kernel.stores) unwritten.insert(store.buffer);
+        if (kernel.scratch >= 0) unwritten.insert(kernel.scratch);
         if (!kernel.copies && kernel.head->defined_count() >= 0) uncounted.insert(kernel.head->defined_count());
       }
       for (const int kernel : group) pending.erase(std::find(pending.begin(), pending.end(), kernel));

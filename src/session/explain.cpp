@@ -108,6 +108,7 @@ bool misses_tensor_cores(const Plan& plan, const Kernel& kernel) {
   if (!plan.target.is_gpu() || kernel.copies) return false;
   if (kernel.kind != Kernel::Kind::kAnchor)
     return std::ranges::any_of(kernel.members, [&](Value member) { return sums_products(plan, member); });
+  if (const auto* layer = kernel.head->as<prim::Depthwise>(); layer != nullptr && !layer->conv) return true;
   const Precision precision = plan.target.precision_of(kernel.head->sources);
   return !cuda::card_of(plan.target).operand(kernel.head.dtype(), precision).uses_tensor_cores();
 }

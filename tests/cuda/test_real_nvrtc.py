@@ -5,7 +5,8 @@ import re
 import onnx
 import pytest
 
-from operator_cases import noise
+from conv_blocks import conv, depthwise, pooled_stem, silu
+from operator_cases import model_of, noise, op
 from support import ROOT, model_from_text, run_program
 
 KERNELS = ROOT / "src/cuda/kernels"
@@ -102,6 +103,7 @@ def test_every_device_file_is_compiled(chip, precision, tmp_path):
         "tf32": "fma_attention",
     }.get(precision, ("fma_attention", "sm90_attention_transpose"))
     expected = {name for name in expected if not name.startswith(unused) and not name.startswith(DECODERS_FILES)}
+    expected = {name for name in expected if not name.startswith("depthwise")}
     assert expected - included_by("\n".join(source.read_text() for source in sources)) == set()
 
 
@@ -132,3 +134,17 @@ def test_a_volume_with_computed_weights_and_a_long_epilogue_is_compiled(chip, tm
     sources = "".join(source.read_text() for source in (tmp_path / "cache").rglob("*.cu"))
     assert "is_long" in sources
     assert ("Sm90Operands<true, true>" in sources) == (chip == 90)
+
+
+@pytest.mark.parametrize(("chip", "precision"), [(75, "fp16"), (90, "tf32"), (120, "bf16")])
+def test_each_form_of_the_depthwise_kernel_is_compiled(chip, precision, tmp_path):
+    expanded = silu(depthwise(silu(conv(pooled_stem("x"), 40, 72)), 72))
+    pooled = op("GlobalAveragePool", depthwise(expanded, 72, (5, 5)))
+    onnx.save(model_of([pooled], {"x": ("float32", ["N", 3, "H", "W"])}, 20)[0], tmp_path / "model.onnx")
+    options = ["--target", f"sm_{chip}", "--precision", precision, "--compile"]
+    settings = {"STEPPE_NVRTC": "", "STEPPE_CACHE_DIR": str(tmp_path / "cache"), "STEPPE_TILE": "0"}
+    result = run_program("explain", tmp_path / "model.onnx", *options, env=settings)
+    assert result.returncode == 0, result.stderr
+    sources = "\n".join(source.read_text() for source in (tmp_path / "cache").rglob("*.cu"))
+    assert (sources.count("ConvolvedInner"), sources.count("CopiedInner")) == (2, 1)
+    assert {file.name for file in KERNELS.rglob("depthwise*.cuh")} <= included_by(sources)

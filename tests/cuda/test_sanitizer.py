@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+from conv_blocks import inverted_residual, pooled_stem
 from operator_cases import i64, model_of, noise, op
 from support import PROGRAM
 
@@ -42,6 +43,8 @@ CASES = {
     "moments in one launch": (op("GroupNormalization", PLANES, noise(40), noise(40), num_groups=4), [2, 9, 30, 40]),
     "a large tile split along K": (op("MatMul", HALVES, noise(5120, 1280).astype(np.float16)), [512, 5120]),
     "strips of a large window": (op("Conv", PLANES, noise(24, 1, 9, 9), group=24, pads=[4] * 4), [2, 70, 75, 24]),
+    "a stem and its pool": (pooled_stem("x"), [2, 3, 61, 75]),
+    "tiles between two convolutions, with sums": (inverted_residual(PLANES, 16, 72, strides=[2, 2]), [9, 45, 51, 16]),
     "a softmax down odd columns": (op("Softmax", "x", axis=1), [2, 300, 45]),
     "a volume with a halo": (op("Conv", "x", noise(32, 16, 3, 3, 3), pads=[1] * 6), [2, 16, 5, 20, 24]),
     "a strided volume": (op("Conv", "x", noise(32, 16, 3, 3, 3), pads=[1] * 6, strides=[2] * 3), [2, 16, 5, 9, 11]),

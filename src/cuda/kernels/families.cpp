@@ -23,6 +23,7 @@ const KernelFamily& family_of(const Node& head, const Card& card) {
       [&](const OneOf<prim::PackedConv, prim::PackedMatMul> auto&) { return matrix_families(card).front(); },
       [&](const prim::MatMul&) { return matrix_families(card).back(); },
       [](const prim::QuantizedMatMul&) { return &quantized_matrix_family(); },
+      [](const prim::Depthwise&) { return &depthwise_family(); },
       [&](const prim::Attention&) { return &attention_family(card); },
       [](const prim::Reduce&) { return &row_family(); }, [](const prim::Sort&) { return &sort_family(); },
       [](const prim::Compact&) { return &compact_family(); }, [](const prim::Suppress&) { return &suppress_family(); },

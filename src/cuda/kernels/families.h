@@ -9,6 +9,7 @@ namespace steppe::cuda {
 
 // Each is defined in its own folder.
 const KernelFamily& element_family();
+const KernelFamily& depthwise_family();
 const KernelFamily& row_family();
 const KernelFamily& sort_family();
 const KernelFamily& compact_family();
