@@ -31,6 +31,7 @@ constexpr std::array kPasses{
     Pass{"fuse_pointwise", fuse_pointwise, true},
     Pass{"merge_siblings", merge_siblings, true},
     Pass{"sum_tiles", sum_tiles, true},
+    Pass{"squeeze_tile_sums", squeeze_tile_sums, true},
     Pass{"lower_matrices", lower_matrices, false, true},
     Pass{"split_reductions", split_reductions, true},
 };
