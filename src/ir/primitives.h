@@ -256,6 +256,8 @@ struct MatMul {
   enum Operand : std::uint8_t { kA, kB };
   /// It stands for a convolution, whose windows are the rows of `a`.
   bool is_convolution = false;
+  /// `a` is a cheap map, which the kernel should compute as it loads.
+  bool computes_a = false;
 };
 
 /// (x [batch, height, width, channels], weight): a Conv whose weight a kernel family has laid out for itself.

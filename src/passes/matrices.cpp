@@ -88,8 +88,9 @@ class Lowering {
                            value.shape());
     }
     const auto* conv = value->as<prim::Conv>();
-    const Value result =
-        conv != nullptr ? convolve(x, weight, *conv, value.shape()) : multiply(x, weight, value.shape(), {}, true);
+    const auto* product = value->as<prim::MatMul>();
+    const Value result = conv != nullptr ? convolve(x, weight, *conv, value.shape())
+                                         : multiply(x, weight, value.shape(), *product, !product->computes_a);
     if (result->is<prim::View>() && conv != nullptr) planar_.insert(value);
     return b_.cast(result, value.dtype());
   }

@@ -32,6 +32,7 @@ constexpr std::array kPasses{
     Pass{"merge_siblings", merge_siblings, true},
     Pass{"sum_tiles", sum_tiles, true},
     Pass{"squeeze_tile_sums", squeeze_tile_sums, true},
+    Pass{"scale_operands", scale_operands, true},
     Pass{"lower_matrices", lower_matrices, false, true},
     Pass{"split_reductions", split_reductions, true},
 };

@@ -85,6 +85,8 @@ std::unique_ptr<Graph> merge_siblings(const Graph& graph, const Target& target);
 std::unique_ptr<Graph> sum_tiles(const Graph& graph, const Target& target);
 /// Makes one reduction of the rest of that pool and a narrow convolution after it.
 std::unique_ptr<Graph> squeeze_tile_sums(const Graph& graph, const Target& target);
+/// Has a narrow pointwise convolution scale its input's channels as it loads them.
+std::unique_ptr<Graph> scale_operands(const Graph& graph, const Target& target);
 /// Leaves only the convolutions and products that the target has kernels for.
 std::unique_ptr<Graph> lower_matrices(const Graph& graph, const Target& target);
 /// Splits reductions that one block would take too long over into two stages.

@@ -361,7 +361,8 @@ class Fuser {
       const auto* attention = value->as<prim::Attention>();
       inner.is_hot = use.is_hot ||
                      (attention != nullptr && !(attention->computes_mask && i == prim::Attention::kScores)) ||
-                     (value->is<prim::MatMul>() && value->inputs[prim::MatMul::kB]->is_constant);
+                     (value->is<prim::MatMul>() && value->inputs[prim::MatMul::kB]->is_constant &&
+                      !value->as<prim::MatMul>()->computes_a);
       std::vector<Use>& uses = uses_[value->inputs[i]->id];
       if (known_uses_.insert(inner.digest().add(value->inputs[i]->id)).second) uses.push_back(inner);
     }

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import steppe
-from conv_blocks import conv, depthwise, pooled_stem, silu
+from conv_blocks import conv, depthwise, inverted_residual, pooled_stem, silu
 from operator_cases import i64, is_emulated, model_of, noise, op
 from support import assert_close, check, onnxruntime_outputs, open_session, raises, run
 
@@ -58,6 +58,17 @@ def test_layers_share_a_kernel_in_any_tile(gpu, name, precision, monkeypatch):
         for tile in [-1, 0, 38] if is_emulated(gpu) else range(-1, 100):
             monkeypatch.setenv("STEPPE_TILE", str(tile))
             assert_close(session.run(None, feed), expected, **CLOSE)
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [(np.float32, "tf32"), (np.float16, "fp16")])
+def test_a_block_with_squeeze_and_excitation_is_four_kernels(gpu, dtype, precision):
+    if is_emulated(gpu) and gpu != ("cuda:0" if dtype == np.float32 else "cuda:2"):
+        pytest.skip("the emulator takes tf32 on Hopper, and halves on Turing")
+    block = op("Add", inverted_residual(PLANES, 24, 40, dtype=dtype), PLANES)
+    model, _ = model_of([op("Transpose", block, perm=[0, 2, 3, 1])], {"last": (dtype, ["N", 9, 11, 24])}, 20)
+    for target in ["sm_89", "sm_90"]:
+        assert len(kinds(model, target=target, precision=precision)) == 4
+    check(model, {"last": noise(2, 9, 11, 24).astype(dtype)}, gpu, precision, **CLOSE)
 
 
 def test_float32_stays_exact(gpu):
