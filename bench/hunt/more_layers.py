@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from bench.hunt import programs
+from bench.hunt import blocks, programs
 from bench.hunt.programs import Layer, choose
 
 # The rest come from the first set, so that the new layers meet both layouts.
@@ -45,6 +45,11 @@ def picture_layer(rng: random.Random, x: torch.Tensor) -> tuple[str, Layer]:
         "max_pool2": lambda: max_pool(2),
         "batch_norm": lambda: batch_norm(channels),
         "prelu": lambda: nn.PReLU(channels),
+        "inverted_residual3": lambda: blocks.InvertedResidual(rank, channels, 3, 1),
+        "inverted_residual5/2": lambda: blocks.InvertedResidual(rank, channels, 5, 2),
+        "bottleneck/2": lambda: blocks.Bottleneck(rank, channels, 2),
+        "inception": lambda: blocks.Inception(rank, channels),
+        "stem": lambda: nn.Sequential(conv(channels, 64, 7, 2, 3), nn.ReLU(), max_pool(3, 2, 1)),
     }
     functions: dict[str, Layer] = {
         "channel_norm": lambda x: F.layer_norm(x.movedim(1, rank + 1), [channels]).movedim(rank + 1, 1),
