@@ -94,6 +94,9 @@ Value offer(Rewriter& r, const ChannelWindows& windows, const Values& chain) {
   if (!fused) return {};
   r.absorb(windows.nodes);
   b.credit(fused);
+  // A pool's readers take it without the axes of its taps.
+  if (const Value user = r.only_user(result); user && user->is<prim::Reshape>() && user.shape() == fused.shape())
+    r.replace(user, fused);
   return plain_reshape(fused, result.shape());
 }
 

@@ -73,11 +73,11 @@ std::unique_ptr<Graph> merge_projections(const Graph& graph, const Target& targe
 std::unique_ptr<Graph> pair_columns(const Graph& graph, const Target& target);
 /// Convolves the small picture where a convolution reads a nearest-neighbour enlargement.
 std::unique_ptr<Graph> fold_upsampling(const Graph& graph, const Target& target);
-/// Makes one convolution of the sum of two pointwise ones.
-std::unique_ptr<Graph> join_shortcuts(const Graph& graph, const Target& target);
 /// Joins a depthwise convolution or a max pool to the convolution of a few channels before it.
 std::unique_ptr<Graph> fuse_stems(const Graph& graph, const Target& target);
-/// The same for a pointwise convolution before it.
+/// Makes one convolution of the sum of two pointwise ones.
+std::unique_ptr<Graph> join_shortcuts(const Graph& graph, const Target& target);
+/// Joins a depthwise convolution or a max pool to the pointwise convolution before it.
 std::unique_ptr<Graph> fuse_pointwise(const Graph& graph, const Target& target);
 /// Makes one convolution of those that read one input in the same way.
 std::unique_ptr<Graph> merge_siblings(const Graph& graph, const Target& target);

@@ -68,11 +68,25 @@ Value join(Rewriter& r, Value sum) {
   return bias ? product + r[bias] : product;
 }
 
+/// Whether it is the Reshape that ends a pool, and a convolution that may be joined reads it. Other readers would skip
+/// the Reshape, and the joined input would get a copy of what is stored for them.
+bool is_pooled_part(const Rewriter& r, Value value) {
+  if (!value->is<prim::Reshape>() || !value->inputs[0]->is<prim::Reduce>()) return false;
+  return std::ranges::any_of(r.users(value), [&](Value conv) {
+    Value sum = is_pointwise(conv) ? r.only_user(conv) : Value();
+    if (sum && sum->is_map(MapOp::kAdd) && std::ranges::any_of(sum->inputs, is_per_channel)) sum = r.only_user(sum);
+    return sum && sum->is_map(MapOp::kAdd) && as_branch(r, sum->inputs[0], sum) && as_branch(r, sum->inputs[1], sum);
+  });
+}
+
 }  // namespace
 
 std::unique_ptr<Graph> join_shortcuts(const Graph& graph, const Target& target) {
   Rewriter r(graph, target);
-  return r.apply([&](Value value) { return join(r, value); });
+  return r.apply([&](Value value) {
+    return is_pooled_part(r, value) ? r.builder().stored(plain_reshape(r[value->inputs[0]], value.shape()))
+                                    : join(r, value);
+  });
 }
 
 }  // namespace steppe

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import steppe
-from conv_blocks import conv
+from conv_blocks import conv, pooled_stem
 from operator_cases import is_emulated, model_of, noise, op
 from support import check
 
@@ -37,3 +37,14 @@ def test_a_shortcut_stays_if_it_has_another_reader_or_copies_would_cost_more():
     main, shortcut = block(1)
     assert count_convolutions([op("Add", main, shortcut), shortcut]) == 4
     assert count_convolutions([op("Add", *block(2, outputs=16))]) == 4
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_90"])
+@pytest.mark.parametrize("kind", ["element", "depthwise"])
+def test_a_pool_writes_straight_into_the_joined_input(kind, target):
+    alone = op("MaxPool", op("Transpose", "x", perm=[0, 3, 1, 2]), kernel_shape=[3, 3], strides=[2, 2])
+    pooled = alone if kind == "element" else pooled_stem("picture", 16)
+    total = op("Add", conv(op("Relu", conv(pooled, 16, 16)), 16, 32), conv(pooled, 16, 32))
+    model, _ = model_of([total], INPUTS | {"picture": (np.float32, ["N", 3, 64, 64])}, 20)
+    plan = steppe.explain(model.SerializeToString(), target=target)
+    assert [kernel["kind"] for kernel in plan["kernels"]] == [kind, "conv", "conv"]
