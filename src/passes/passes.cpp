@@ -28,6 +28,13 @@ constexpr std::array kPasses{
     Pass{"merge_projections", merge_projections, true},
     Pass{"pair_columns", pair_columns, true},
     Pass{"fold_upsampling", fold_upsampling, true},
+    Pass{"fuse_stems", fuse_stems, true},
+    Pass{"join_shortcuts", join_shortcuts, true},
+    Pass{"fuse_pointwise", fuse_pointwise, true},
+    Pass{"merge_siblings", merge_siblings, true},
+    Pass{"sum_tiles", sum_tiles, true},
+    Pass{"squeeze_tile_sums", squeeze_tile_sums, true},
+    Pass{"scale_operands", scale_operands, true},
     Pass{"lower_matrices", lower_matrices, false, true},
     Pass{"split_reductions", split_reductions, true},
 };

@@ -77,6 +77,20 @@ std::unique_ptr<Graph> merge_projections(const Graph& graph, const Target& targe
 std::unique_ptr<Graph> pair_columns(const Graph& graph, const Target& target);
 /// Convolves the small picture where a convolution reads a nearest-neighbour enlargement.
 std::unique_ptr<Graph> fold_upsampling(const Graph& graph, const Target& target);
+/// Joins a depthwise convolution or a max pool to the convolution of a few channels before it.
+std::unique_ptr<Graph> fuse_stems(const Graph& graph, const Target& target);
+/// Makes one convolution of the sum of two pointwise ones.
+std::unique_ptr<Graph> join_shortcuts(const Graph& graph, const Target& target);
+/// Joins a depthwise convolution or a max pool to the pointwise convolution before it.
+std::unique_ptr<Graph> fuse_pointwise(const Graph& graph, const Target& target);
+/// Makes one convolution of those that read one input in the same way.
+std::unique_ptr<Graph> merge_siblings(const Graph& graph, const Target& target);
+/// Has a depthwise convolution add up its tiles for the global pool after it.
+std::unique_ptr<Graph> sum_tiles(const Graph& graph, const Target& target);
+/// Makes one reduction of the rest of that pool and a narrow convolution after it.
+std::unique_ptr<Graph> squeeze_tile_sums(const Graph& graph, const Target& target);
+/// Has a narrow pointwise convolution scale its input's channels as it loads them.
+std::unique_ptr<Graph> scale_operands(const Graph& graph, const Target& target);
 /// Leaves only the convolutions and products that the target has kernels for.
 std::unique_ptr<Graph> lower_matrices(const Graph& graph, const Target& target);
 /// Splits reductions that one block would take too long over into two stages.
