@@ -21,6 +21,7 @@ GROUPS = {
     "Steppe alone": {
         "load": ("measures.load_time", "Load time with an empty and a warm kernel cache, and GPU memory"),
         "compile": ("measures.compile_time", "The processor time that filling a kernel cache takes, with no GPU"),
+        "quantized": ("quantized.command", "Models in int8 and fp8, beside their float files"),
         "branches": ("measures.branches", "An If beside its branches alone"),
         "threads": ("measures.threads", "Throughput, bits and memory with eight threads on one session"),
         "serving": (

@@ -46,6 +46,7 @@ SETS = {
     "heavy_toy": ModelSet("bench.heavy:NAMES", "bench.heavy.export:write_toy"),
     "unseen": ModelSet("bench.unseen:NAMES", "bench.heavy.export:write", "bench.heavy.export:for_torch", unseen.NAMES),
     "unseen_toy": ModelSet("bench.unseen:NAMES", "bench.heavy.export:write_toy"),
+    "quantized": ModelSet("bench.quantized:NAMES", "bench.quantized.files:write"),
     "slow": ModelSet("bench.slow:NAMES", "bench.slow:write"),
 }
 

@@ -45,6 +45,7 @@ void print_explanation(const Explanation& explanation) {
   print_reasons("Guards: another value gets another plan, and the plan after an unknown value is not shown",
                 explanation.guards);
   print_reasons("Attention that is not fused, and stores its scores", explanation.unfused_attention);
+  print_reasons("Quantised layers that do not run in 8 bits", explanation.float_layers);
 
   const std::string shapes = explanation.shapes.empty() ? "" : " at " + format_shapes(explanation.shapes);
   const std::string arena = explanation.arena_bytes

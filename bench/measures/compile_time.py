@@ -12,21 +12,14 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from importlib import import_module
 from itertools import pairwise, product
 from pathlib import Path
-from types import SimpleNamespace
 
 from bench import models, record, zoo
 from bench.harness import PRECISIONS, command_line, in_fresh_process
+from bench.quantized.files import to_int8
 
 NAMES = ["resnet18_qdq", "faster_rcnn", "mask_rcnn", "cascade_mask_rcnn"]
 QDQ = "_qdq"
 POLL_SECONDS = 0.1
-
-
-def quantise(folder: Path, target: Path) -> None:
-    """To int8 with a scale for each channel, calibrated on the model's first case."""
-    feeds = iter([zoo.inputs(zoo.cases(folder)[0])])
-    reader = SimpleNamespace(get_next=lambda: next(feeds, None))
-    import_module("onnxruntime.quantization").quantize_static(folder / "model.onnx", target, reader, per_channel=True)
 
 
 def compile_ahead(model: Path, target: str, precision: str, cache: Path) -> dict[str, float]:
@@ -76,7 +69,7 @@ def main(name: str, arguments: list[str]) -> int:
             folder = options.models / model.removesuffix(QDQ)
             file = Path(scratch, "quantised.onnx") if model.endswith(QDQ) else folder / "model.onnx"
             if model.endswith(QDQ):
-                in_fresh_process(quantise, folder, file)
+                in_fresh_process(to_int8, folder / "model.onnx", file, "qdq", zoo.inputs(zoo.cases(folder)[0]))
             figures = in_fresh_process(compile_ahead, file, options.target, precision, Path(scratch, "kernels"))
         recorder.add_measure(f"{model} {precision} {options.target}", figures)
     return 0

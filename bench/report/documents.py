@@ -25,7 +25,7 @@ TABLES: dict[str, Render] = {
     **dict.fromkeys(["portable", "portable_heavy", "cpu"], race_table),
     **dict.fromkeys(["portable_products", "portable_attention", "calibration"], measure_tables),
     **dict.fromkeys(["hunt", "hunt_more", "hunt_check"], hunt_table),
-    **dict.fromkeys(["attention", "products", "optimised", "decoding", "triton_server"], measure_tables),
+    **dict.fromkeys(["attention", "products", "optimised", "decoding", "quantized", "triton_server"], measure_tables),
     **dict.fromkeys(["load", "compile", "branches", "threads", "serving", "soak", "overhead"], measure_tables),
 }
 HEADLINES: dict[str, tuple[str, Render]] = {

@@ -63,6 +63,8 @@ struct Explanation {
   /// `Session::enqueue` waits for the GPU, and cannot be captured: there is a readback, or data decides an output's
   /// shape.
   bool enqueue_waits = false;
+  /// Convolutions and products of two quantised operands that do not run in 8 bits.
+  std::vector<ExplainedReadback> float_layers;
 };
 
 /// The plan that a session would run. Needs no GPU.

@@ -12,4 +12,7 @@ OrReplan<std::unique_ptr<Executable>> make_executable(Plan plan, int threads);
 /// "conv", "row" and so on, as a GPU's kernels are called.
 const char* kind_of(const Kernel& kernel);
 
+/// See `Target::saturates_byte_pairs`.
+bool saturates_byte_pairs();
+
 }  // namespace steppe::cpu

@@ -1,5 +1,9 @@
 #include "cpu/loops.h"
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 #include <cstdint>
 #include <type_traits>
 #include <utility>
@@ -42,7 +46,8 @@ struct Elementwise {
 
 /// The types that models compute in at length. The others get no second copy of their loops.
 template <class T>
-constexpr bool kIsCommon = math::kFloat<T> || std::is_same_v<T, std::int64_t> || std::is_same_v<T, bool>;
+constexpr bool kIsCommon = math::kFloat<T> || std::is_same_v<T, std::int64_t> || std::is_same_v<T, bool> ||
+                           std::is_same_v<T, std::int32_t> || std::is_same_v<T, std::uint8_t>;
 
 template <class... Operands, class Function>
 Loop loop_of(Function /*function*/) {
@@ -54,9 +59,31 @@ Loop loop_of(Function /*function*/) {
   return Elementwise<Function, Operands...>::baseline;
 }
 
+#ifdef __x86_64__
+/// Every quantised layer ends in this, and the compiler vectorises it poorly.
+[[gnu::target("avx2")]] void to_uint8_avx2(void* out, const void* const* operands, int count) {
+  constexpr int kLanes = 8;
+  const auto* numbers = static_cast<const float*>(operands[0]);
+  auto* codes = static_cast<std::uint8_t*>(out);
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    // A NaN passes the minimum and becomes the least integer, as very negative numbers do. Packing makes those 0.
+    const __m256i whole = _mm256_cvtps_epi32(_mm256_min_ps(_mm256_set1_ps(255), _mm256_loadu_ps(numbers + i)));
+    const __m128i words = _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+    _mm_storeu_si64(codes + i, _mm_packus_epi16(words, words));
+  }
+  for (; i < count; ++i) codes[i] = math::to_uint8(numbers[i]);
+}
+#endif
+
 }  // namespace
 
 Loop loop_for(MapOp op, DType operand, DType result) {
+#ifdef __x86_64__
+  if (op == MapOp::kToUint8 && __builtin_cpu_supports("avx2")) return to_uint8_avx2;
+#endif
+  if (converts_codes(op))
+    return with_conversion(op, []<class From>(From, auto function) { return loop_of<From>(function); });
   if (operand == DType::kFloat32) {
     if (const Loop loop = vector_math_loop(op)) return loop;
   }

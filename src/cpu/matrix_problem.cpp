@@ -21,9 +21,9 @@ std::int64_t narrow(std::vector<std::int64_t>& extents, std::size_t axis, std::i
 /// The call that makes these positions of an axis of the output, before which all axes have extent 1.
 MatrixCall part_of(MatrixCall call, const prim::Conv* conv, std::size_t axis, std::int64_t first, std::int64_t count) {
   MatrixProblem& problem = call.problem;
-  call.output += narrow(problem.output, axis, first, count);
+  call.output += narrow(problem.output, axis, first, count) * kSumBytes;
   if (conv == nullptr && axis == 0) {
-    call.weight += narrow(problem.weight, axis, first, count);
+    call.weight += narrow(problem.weight, axis, first, count) * call.operand_bytes;
     problem.weight_is_constant = false;
   }
   if (conv != nullptr && axis > 0) {
@@ -37,7 +37,7 @@ MatrixCall part_of(MatrixCall call, const prim::Conv* conv, std::size_t axis, st
     problem.before[side] = first - begin;
     problem.after[side] = end - first - count;
   }
-  call.input += narrow(problem.input, axis, first, count);
+  call.input += narrow(problem.input, axis, first, count) * call.operand_bytes;
   return call;
 }
 

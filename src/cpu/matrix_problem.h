@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -24,12 +25,17 @@ struct MatrixProblem {
   bool operator==(const MatrixProblem&) const = default;
 };
 
+/// Sums are float32 or int32.
+constexpr int kSumBytes = 4;
+
 /// A problem, and where its operands start.
 struct MatrixCall {
   MatrixProblem problem;
-  float* input = nullptr;
-  float* weight = nullptr;
-  float* output = nullptr;
+  std::byte* input = nullptr;
+  std::byte* weight = nullptr;
+  std::byte* output = nullptr;
+  /// Of an element of either operand: float32, or uint8 by int8.
+  int operand_bytes = sizeof(float);
 };
 
 /// The elements in all axes but the last `dropped`.

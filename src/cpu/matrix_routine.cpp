@@ -9,6 +9,7 @@
 #include <oneapi/dnnl/dnnl.hpp>
 
 #include "base/fail.h"
+#include "cpu/executable.h"
 #include "cpu/matrix_problem.h"
 #include "cpu/routine.h"
 #include "steppe/interrupt.h"
@@ -18,8 +19,16 @@ namespace {
 
 using Extents = std::vector<std::int64_t>;
 using Layout = dnnl::memory::desc;
+using Type = dnnl::memory::data_type;
 
-constexpr auto kFloat = dnnl::memory::data_type::f32;
+struct Types {
+  Type input;
+  Type weight;
+  Type output;
+};
+
+constexpr Types kFloats{Type::f32, Type::f32, Type::f32};
+constexpr Types kBytes{Type::u8, Type::s8, Type::s32};
 /// For each kernel. Behind this stands oneDNN's own bounded cache of generated code.
 constexpr std::size_t kShapesKept = 8;
 
@@ -47,20 +56,20 @@ Extents row_major_strides(const Extents& extents) {
   return strides;
 }
 
-Layout row_major(const Extents& extents) { return {extents, kFloat, row_major_strides(extents)}; }
+Layout row_major(const Extents& extents, Type type) { return {extents, type, row_major_strides(extents)}; }
 
 /// A row-major tensor whose last axis is the channels, which oneDNN lists at `position`.
-Layout channels_last(Extents extents, int position) {
+Layout channels_last(Extents extents, int position, Type type) {
   Extents strides = row_major_strides(extents);
   for (Extents* list : {&extents, &strides}) std::rotate(list->begin() + position, list->end() - 1, list->end());
-  return {extents, kFloat, strides};
+  return {extents, type, strides};
 }
 
-Layout any_layout_like(const Layout& layout) {
+Layout any_layout_like(const Layout& layout, Type type) {
 #if DNNL_VERSION_MAJOR >= 3
-  return {layout.get_dims(), kFloat, dnnl::memory::format_tag::any};
+  return {layout.get_dims(), type, dnnl::memory::format_tag::any};
 #else
-  return {layout.dims(), kFloat, dnnl::memory::format_tag::any};
+  return {layout.dims(), type, dnnl::memory::format_tag::any};
 #endif
 }
 
@@ -97,36 +106,37 @@ struct Prepared {
   }
 };
 
-void prepare_conv(const prim::Conv& conv, Prepared& prepared) {
+void prepare_conv(const prim::Conv& conv, const Types& types, Prepared& prepared) {
   const MatrixProblem& problem = prepared.problem;
   Extents weight = problem.weight;
   if (conv.groups > 1) {
     weight[0] /= conv.groups;
     weight.insert(weight.begin(), conv.groups);
   }
-  prepared.input = channels_last(problem.input, 1);
-  prepared.plain_weight = channels_last(weight, conv.groups > 1 ? 2 : 1);
-  prepared.output = channels_last(problem.output, 1);
+  prepared.input = channels_last(problem.input, 1, types.input);
+  prepared.plain_weight = channels_last(weight, conv.groups > 1 ? 2 : 1, types.weight);
+  prepared.output = channels_last(problem.output, 1, types.output);
   Extents gaps = conv.window.dilations;
   for (std::int64_t& gap : gaps) --gap;
   prepared.create<dnnl::convolution_forward>(dnnl::prop_kind::forward_inference, dnnl::algorithm::convolution_direct,
-                                             prepared.input, any_layout_like(prepared.plain_weight), prepared.output,
-                                             conv.window.strides, gaps, problem.before, problem.after);
+                                             prepared.input, any_layout_like(prepared.plain_weight, types.weight),
+                                             prepared.output, conv.window.strides, gaps, problem.before, problem.after);
 }
 
-void prepare_matmul(Prepared& prepared) {
+void prepare_matmul(const Types& types, Prepared& prepared) {
   const MatrixProblem& problem = prepared.problem;
   const std::int64_t batch = size_of_axes(problem.weight, 2);
   const std::int64_t rows = size_of_axes(problem.input, 1) / batch;
   const std::int64_t depth = problem.input.back();
   const std::int64_t columns = problem.weight.back();
-  const auto matrices = [&](std::int64_t height, std::int64_t width) {
-    return row_major(batch == 1 ? Extents{height, width} : Extents{batch, height, width});
+  const auto matrices = [&](std::int64_t height, std::int64_t width, Type type) {
+    return row_major(batch == 1 ? Extents{height, width} : Extents{batch, height, width}, type);
   };
-  prepared.input = matrices(rows, depth);
-  prepared.plain_weight = matrices(depth, columns);
-  prepared.output = matrices(rows, columns);
-  const Layout weight = problem.weight_is_constant ? any_layout_like(prepared.plain_weight) : prepared.plain_weight;
+  prepared.input = matrices(rows, depth, types.input);
+  prepared.plain_weight = matrices(depth, columns, types.weight);
+  prepared.output = matrices(rows, columns, types.output);
+  const Layout weight =
+      problem.weight_is_constant ? any_layout_like(prepared.plain_weight, types.weight) : prepared.plain_weight;
   prepared.create<dnnl::matmul>(prepared.input, weight, prepared.output);
 }
 
@@ -137,11 +147,14 @@ void reorder(const dnnl::stream& stream, dnnl::memory from, dnnl::memory to) {
 class MatrixRoutine final : public Routine {
  public:
   MatrixRoutine(Plan& plan, const Kernel& kernel) : conv_(kernel.head->as<prim::Conv>()) {
-    expect((conv_ != nullptr || kernel.head->is<prim::MatMul>()) && kernel.head.dtype() == DType::kFloat32,
-           "a CPU anchor is a float32 convolution or matrix product");
+    expect(
+        (conv_ != nullptr || kernel.head->is<prim::MatMul>()) &&
+            (kernel.head->inputs[0].dtype() == DType::kFloat32 || byte_product_of(*kernel.head) == ByteProduct::kUint8),
+        "a CPU anchor is a convolution or matrix product of float32, or of uint8 by int8");
     const auto operand = [&](Value value, const std::optional<Placement>& placement) {
       if (!placement) fail(ErrorKind::kInternal, "internal error: an operand of a CPU anchor is not stored");
-      return Operand{placement->buffer, plan.shapes.add(placement->offset), plan.shapes.add_all(value.shape())};
+      return Operand{value.dtype(), placement->buffer, plan.shapes.add(placement->offset),
+                     plan.shapes.add_all(value.shape())};
     };
     input_ = operand(kernel.head->inputs[0], kernel.operands.at(0));
     weight_ = operand(kernel.head->inputs[1], kernel.operands.at(1));
@@ -162,12 +175,13 @@ class MatrixRoutine final : public Routine {
     try {
       const ScopedThreadCount scope(state.threads);
       dnnl::stream stream(engine());
-      run_in_pieces({problem, input_.address(state.frame), weight_.address(state.frame), output_.address(state.frame)},
+      run_in_pieces({problem, input_.address(state.frame), weight_.address(state.frame), output_.address(state.frame),
+                     static_cast<int>(size_of(input_.dtype))},
                     stream, state.scratch);
     } catch (const dnnl::error& error) {
       fail(error.status == dnnl_out_of_memory ? ErrorKind::kOutOfMemory : ErrorKind::kUnsupported,
            "oneDNN could not run a {} of {} with {}: {}", conv_ != nullptr ? "convolution" : "matrix product",
-           describe(DType::kFloat32, problem.input), describe(DType::kFloat32, problem.weight), error.what());
+           describe(input_.dtype, problem.input), describe(weight_.dtype, problem.weight), error.what());
     }
   }
 
@@ -175,16 +189,19 @@ class MatrixRoutine final : public Routine {
 
  private:
   struct Operand {
+    DType dtype = DType::kFloat32;
     int buffer = 0;
     Slot offset = 0;
     std::vector<Slot> shape;
 
-    float* address(Frame& frame) const { return static_cast<float*>(frame.addresses[buffer]) + frame.values[offset]; }
+    std::byte* address(Frame& frame) const {
+      return static_cast<std::byte*>(frame.addresses[buffer]) + frame.values[offset] * size_of(dtype);
+    }
   };
 
   void run_in_pieces(const MatrixCall& call, dnnl::stream& stream, Scratch& scratch) {
     if (size_of_axes(call.problem.input) == 0 || size_of_axes(call.problem.weight) == 0) {
-      std::memset(call.output, 0, size_of_axes(call.problem.output) * sizeof(float));
+      std::memset(call.output, 0, size_of_axes(call.problem.output) * kSumBytes);
     } else if (const auto halves = halve_if_long(call, conv_)) {
       for (const MatrixCall& half : *halves) {
         InterruptCheck::poll();
@@ -207,7 +224,8 @@ class MatrixRoutine final : public Routine {
     }
     auto prepared = std::make_shared<Prepared>();
     prepared->problem = problem;
-    conv_ != nullptr ? prepare_conv(*conv_, *prepared) : prepare_matmul(*prepared);
+    const Types& types = input_.dtype == DType::kFloat32 ? kFloats : kBytes;
+    conv_ != nullptr ? prepare_conv(*conv_, types, *prepared) : prepare_matmul(types, *prepared);
     if (problem.weight_is_constant && prepared->weight != prepared->plain_weight) {
       prepared->reordered = reordered_weight(*prepared, stream, call.weight);
     }
@@ -216,7 +234,7 @@ class MatrixRoutine final : public Routine {
   }
 
   /// Shapes share these: oneDNN has only a few layouts for any one weight.
-  dnnl::memory reordered_weight(const Prepared& prepared, dnnl::stream& stream, float* weight) {
+  dnnl::memory reordered_weight(const Prepared& prepared, dnnl::stream& stream, std::byte* weight) {
     for (const dnnl::memory& known : reordered_) {
       if (known.get_desc() == prepared.weight) return known;
     }
@@ -259,6 +277,13 @@ class MatrixRoutine final : public Routine {
 };
 
 }  // namespace
+
+bool saturates_byte_pairs() {
+  using enum dnnl::cpu_isa;
+  // VNNI adds in 32 bits, and so do processors other than x86, which report none of these.
+  constexpr std::array kWithoutVnni{sse41, avx, avx2, avx512_core};
+  return std::ranges::count(kWithoutVnni, dnnl::get_effective_cpu_isa()) != 0;
+}
 
 std::unique_ptr<Routine> make_matrix_routine(Plan& plan, const Kernel& kernel) {
   return std::make_unique<MatrixRoutine>(plan, kernel);

@@ -29,14 +29,16 @@ bool Card::fuses_attention(DType dtype, Precision precision, const Dim& head_siz
 
 Value Card::lower_conv(const MatrixWork& work, const prim::Conv& conv) const {
   for (const MatrixFamily* family : matrix_families(*this)) {
-    if (const Value lowered = family->lower_conv(work, conv, operand(work.x.dtype(), work.precision))) return lowered;
+    if (const Value lowered = family->lower_conv(work, conv, operand(work.x, work.weight, work.precision)))
+      return lowered;
   }
   return {};
 }
 
 Value Card::lower_matmul(const MatrixWork& work, const prim::MatMul& product, bool may_store_x) const {
   for (const MatrixFamily* family : matrix_families(*this)) {
-    if (const Value lowered = family->lower_matmul(work, product, operand(work.x.dtype(), work.precision), may_store_x))
+    if (const Value lowered =
+            family->lower_matmul(work, product, operand(work.x, work.weight, work.precision), may_store_x))
       return lowered;
   }
   return {};

@@ -23,8 +23,15 @@ class Card final : public Accelerator {
     return operand_for(dtype, precision, compute_capability);
   }
 
+  /// Of a convolution or a product.
+  const OperandTraits& operand(Value x, Value weight, Precision precision) const {
+    const std::optional<ByteProduct> kind = byte_product_of(x, weight);
+    return kind ? operand_for(*kind) : operand(x.dtype(), precision);
+  }
+
   std::string name() const override;
   bool multiplies(DType dtype) const override { return operand(dtype, Precision::kFp32).dtype == dtype; }
+  bool multiplies(ByteProduct kind) const override { return compute_capability >= operand_for(kind).first_chip; }
   DType operand_dtype(DType dtype, Precision precision) const override;
   bool fuses_attention(DType dtype, Precision precision, const Dim& head_size, const Dim& value_size) const override;
   Value lower_conv(const MatrixWork& work, const prim::Conv& conv) const override;

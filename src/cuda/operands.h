@@ -1,4 +1,4 @@
-// One row for each type in which matrix kernels multiply. All of them sum in float32.
+// One row for each type in which matrix kernels multiply. Integers sum in int32, and the others in float32.
 #pragma once
 
 #include <cuda.h>
@@ -8,8 +8,10 @@
 #include <optional>
 #include <string_view>
 
+#include "cuda/chips.h"
 #include "cuda/kernels/launch.cuh"
 #include "cuda/kernels/operand_types.cuh"
+#include "ir/byte_products.h"
 #include "ir/map_op.h"
 #include "steppe/session.h"
 
@@ -19,10 +21,10 @@ struct OperandTraits {
   /// As `steppe explain` prints it, and as device code names it.
   std::string_view name;
   std::string_view device_name;
-  /// What an operand is in memory. Tensors of this type always multiply as this, unless they are float32.
+  /// What the first operand is in memory. Halves always multiply as their own type.
   DType dtype;
   /// The precision in which float32 tensors multiply as this.
-  Precision precision;
+  Precision precision = Precision::kFp32;
   /// The rate of the tensor cores, as a share of `Chip::tensor_flops`; 0 for plain multiply-adds.
   double tensor_rate = 0;
   /// The first compute capability that has its instructions.
@@ -32,11 +34,20 @@ struct OperandTraits {
   CUtensorMapDataType tensor_map_type = CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
   /// A finite float32 may be too large for it.
   bool may_overflow = false;
+  /// The 8-bit products that multiply as this, in every precision.
+  std::optional<ByteProduct> byte_product;
 
   bool uses_tensor_cores() const { return tensor_rate > 0; }
   int bytes() const { return static_cast<int>(size_of(dtype)); }
   /// The elements in one vector.
   int lanes() const { return kVectorBytes / bytes(); }
+  DType sum_dtype() const {
+    return byte_product && byte_product != ByteProduct::kFloat8 ? DType::kInt32 : DType::kFloat32;
+  }
+  /// As a share of that chip's rate on halves. A GeForce sums integers at full speed.
+  double tensor_rate_on(const Chip& chip) const {
+    return tensor_rate * (chip.segment == Segment::kGeForce && sum_dtype() == DType::kInt32 ? 2 : 1);
+  }
 };
 
 /// The first row serves wherever no other does.
@@ -68,6 +79,27 @@ inline constexpr std::array kOperandTypes{
                   .tensor_rate = 1,
                   .first_chip = 80,
                   .tensor_map_type = CU_TENSOR_MAP_DATA_TYPE_BFLOAT16},
+    OperandTraits{.name = "int8",
+                  .device_name = "OperandType::kInt8",
+                  .dtype = DType::kInt8,
+                  .tensor_rate = 2,
+                  .first_chip = 75,
+                  .tensor_map_type = CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                  .byte_product = ByteProduct::kInt8},
+    OperandTraits{.name = "uint8",
+                  .device_name = "OperandType::kUint8",
+                  .dtype = DType::kUint8,
+                  .tensor_rate = 2,
+                  .first_chip = 75,
+                  .tensor_map_type = CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                  .byte_product = ByteProduct::kUint8},
+    OperandTraits{.name = "float8",
+                  .device_name = "OperandType::kFloat8",
+                  .dtype = DType::kUint8,
+                  .tensor_rate = 2,
+                  .first_chip = 89,
+                  .tensor_map_type = CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                  .byte_product = ByteProduct::kFloat8},
 };
 
 /// The first row whose kernels take the same time as this one's.
@@ -81,9 +113,13 @@ inline const OperandTraits& first_as_fast_as(const OperandTraits& operand) {
 constexpr const OperandTraits& operand_for(DType dtype, Precision precision, int compute_capability) {
   for (const OperandTraits& row : kOperandTypes) {
     const bool is_wanted = dtype == DType::kFloat32 ? row.precision == precision : row.dtype == dtype;
-    if (is_wanted && compute_capability >= row.first_chip) return row;
+    if (is_wanted && !row.byte_product && compute_capability >= row.first_chip) return row;
   }
   return kOperandTypes.front();
+}
+
+inline const OperandTraits& operand_for(ByteProduct kind) {
+  return *std::ranges::find(kOperandTypes, kind, &OperandTraits::byte_product);
 }
 
 }  // namespace steppe::cuda

@@ -11,6 +11,10 @@ double Peaks::flops(DType dtype, Precision precision) const {
   return clocks * (operand.uses_tensor_cores() ? chip->tensor_flops * operand.tensor_rate : chip->fma_flops);
 }
 
+double Peaks::flops(ByteProduct kind) const {
+  return chip == nullptr ? 0 : clocks * chip->tensor_flops * operand_for(kind).tensor_rate_on(*chip);
+}
+
 Peaks peaks_of(int device) {
   const Gpu& gpu = open_gpu(device);
   const auto attribute = [&](CUdevice_attribute which) {

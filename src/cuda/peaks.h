@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/chips.h"
+#include "ir/byte_products.h"
 #include "steppe/session.h"
 
 namespace steppe::cuda {
@@ -14,6 +15,7 @@ struct Peaks {
 
   /// For products of `dtype` in this precision.
   double flops(DType dtype, Precision precision) const;
+  double flops(ByteProduct kind) const;
 };
 
 Peaks peaks_of(int device);

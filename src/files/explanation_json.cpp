@@ -43,6 +43,7 @@ std::string to_json(const Explanation& explanation) {
   result["enqueue_waits"] = explanation.enqueue_waits;
   result["guards"] = readbacks_json(explanation.guards);
   result["unfused_attention"] = readbacks_json(explanation.unfused_attention);
+  result["float_layers"] = readbacks_json(explanation.float_layers);
   result["setup_kernels"] = explanation.setup_kernels;
   result["compilations"] = explanation.compilations;
   result["weight_bytes"] = explanation.weight_bytes;

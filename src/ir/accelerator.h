@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "ir/byte_products.h"
 #include "ir/graph.h"
 #include "steppe/session.h"
 
@@ -27,6 +28,8 @@ struct MatrixWork {
   Value weight;
   Shape shape;  ///< Of the result.
   Precision precision = Precision::kFp32;
+  /// The maps after it end in a tensor of 8-bit codes. This is only a hint for the order of the weight's columns.
+  bool gives_codes = false;
 };
 
 /// What would be a `prim::Depthwise`. The filters and the weight lie as a Conv's do, and a max pool has no filters.
@@ -66,6 +69,8 @@ class Accelerator {
 
   /// Whether its matrix kernels take tensors of this type as they are.
   virtual bool multiplies(DType dtype) const = 0;
+  /// Whether they take 8-bit operands of this kind, in any shape.
+  virtual bool multiplies(ByteProduct kind) const = 0;
   /// The type in which they read the operands of a product of `dtype`.
   virtual DType operand_dtype(DType dtype, Precision precision) const = 0;
   /// Whether it has a kernel for a `prim::Attention` with heads of this size.

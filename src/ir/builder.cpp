@@ -44,9 +44,9 @@ class Fingerprint {
   }
   void operator()(const prim::Reduce& reduce) { take(static_cast<int>(reduce.op), reduce.axes, reduce.windowed); }
   void operator()(const prim::Conv& conv) { take(conv.window, conv.groups); }
-  void operator()(const prim::PackedConv& conv) { take(conv.window, conv.groups); }
+  void operator()(const prim::PackedConv& conv) { take(conv.window, conv.groups, conv.gives_codes); }
   void operator()(const prim::MatMul& product) { take(product.is_convolution, product.computes_a); }
-  void operator()(const prim::PackedMatMul& product) { take(product.is_convolution); }
+  void operator()(const prim::PackedMatMul& product) { take(product.is_convolution, product.gives_codes); }
   void operator()(const prim::QuantizedMatMul& product) {
     take(product.bits, product.block, product.zero_point.value_or(0), product.has_integer_zero_points);
   }

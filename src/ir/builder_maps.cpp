@@ -116,7 +116,7 @@ Value Builder::map(MapOp op, Values operands) {
          is_float(dtype) ? "a bool or integer" : "a floating-point");
   }
   const Shape shape = align(operands);
-  return map_aligned(op, operands, compares(op) ? DType::kBool : dtype, shape);
+  return map_aligned(op, operands, result_type(op, dtype), shape);
 }
 
 Value Builder::cast(Value x, DType dtype) {

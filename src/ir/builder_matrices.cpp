@@ -3,6 +3,7 @@
 
 #include "base/fail.h"
 #include "ir/builder.h"
+#include "ir/byte_products.h"
 #include "ir/stored_order.h"
 
 namespace steppe {
@@ -109,6 +110,8 @@ Value Builder::pool(MapOp op, Value x, const prim::Window& window) {
 
 Value Builder::conv(Value x, Value weight, const prim::Window& window, std::int64_t groups) {
   require_one_type(x, weight);
+  if (is_byte(x.dtype()))
+    return cast(conv(cast(x, DType::kInt32), cast(weight, DType::kInt32), window, groups), x.dtype());
   if (x.rank() != window.taps.size() + 2 || weight.rank() != x.rank()) {
     fail(ErrorKind::kInvalidModel, "the input has rank {} and the weight {}, but {} spatial axes need {}.", x.rank(),
          weight.rank(), window.taps.size(), window.taps.size() + 2);
@@ -136,6 +139,8 @@ Value Builder::conv(Value x, Value weight, const prim::Window& window, std::int6
 
 Value Builder::matmul(Value a, Value b) {
   require_one_type(a, b);
+  // Only a pass makes a `ByteProduct`.
+  if (is_byte(a.dtype())) return cast(matmul(cast(a, DType::kInt32), cast(b, DType::kInt32)), a.dtype());
   if (a.rank() == 0 || b.rank() == 0)
     fail(ErrorKind::kInvalidModel, "a matrix product needs operands of rank 1 or more.");
   if (b.rank() == 1) {

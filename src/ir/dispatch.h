@@ -120,6 +120,21 @@ decltype(auto) with_binary(MapOp op, Visit&& visit) {
   fail(ErrorKind::kInternal, "internal error: {} is not defined on this type", name_of(op));
 }
 
+/// Calls `visit` with a zero of the operand's type and the function object of an `op` that `converts_codes`.
+template <class Visit>
+decltype(auto) with_conversion(MapOp op, Visit&& visit) {
+  switch (op) {
+    case MapOp::kToInt8:
+      return visit(float{}, [](float a) { return math::to_int8(a); });
+    case MapOp::kToUint8:
+      return visit(float{}, [](float a) { return math::to_uint8(a); });
+    case MapOp::kToFloat8:
+      return visit(float{}, [](float a) { return math::to_float8(a); });
+    default:
+      return visit(std::uint8_t{}, [](std::uint8_t a) { return math::from_float8(a); });
+  }
+}
+
 #undef STEPPE_UNARY
 #undef STEPPE_BINARY
 

@@ -1,5 +1,8 @@
 #include "ir/graph.h"
 
+#include <algorithm>
+#include <array>
+
 namespace steppe {
 
 const prim::Traits& Node::traits() const {
@@ -44,6 +47,11 @@ std::vector<Values> users_of(const Graph& graph) {
     }
   }
   return users;
+}
+
+bool names_product(const Source& source) {
+  return std::ranges::any_of(std::array{"Conv", "MatMul", "Gemm", "Einsum"},
+                             [&](const char* word) { return source.op_type.find(word) != std::string::npos; });
 }
 
 std::optional<Bits> uniform_constant(Value value) {

@@ -109,6 +109,8 @@ struct Source {
 
 /// `Conv "stem/conv"`, safe to print.
 std::string describe(const Source& source);
+/// Whether its operator is a convolution or a product of some kind.
+bool names_product(const Source& source);
 
 /// A host symbol that the caller's inputs give: an extent of one, or an element.
 struct InputSymbol {
@@ -130,8 +132,12 @@ struct Graph {
   std::vector<Source> sources;
   /// Softmaxes between products that did not become an Attention: each one's place in `sources`, and the reason.
   std::vector<std::pair<int, std::string>> unfused_attention;
+  /// The same for convolutions and products of two quantised operands that do not multiply their codes.
+  std::vector<std::pair<int, std::string>> float_layers;
   std::vector<InputSymbol> input_symbols;
   int symbol_count = 0;
+  /// A pass has found a product of two quantised operands.
+  bool multiplies_codes = false;
   /// It ends at a Guard whose value is not known yet, and has no outputs.
   bool is_partial = false;
   /// While it is being built; this is what lets lowerings write `a + b`.

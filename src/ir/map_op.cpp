@@ -27,6 +27,10 @@ Bits encode(T value, DType dtype) {
 
 Bits apply(MapOp op, DType operand, DType result, std::span<const Bits> operands) {
   if (op == MapOp::kSelect) return operands[0] != 0 ? operands[1] : operands[2];
+  if (converts_codes(op)) {
+    return with_conversion(
+        op, [&]<class From>(From, auto function) { return encode(function(decode<From>(operands[0])), result); });
+  }
   return with_arithmetic_type(operand, [&]<class T>(T) {
     const T a = decode<T>(operands[0]);
     if (op == MapOp::kCast) {

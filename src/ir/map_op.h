@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -39,6 +40,12 @@ enum class MapOp : std::uint8_t {
   kAsinh,
   kAcosh,
   kAtanh,
+  // Between float32 and 8-bit codes. They round to the nearest, ties to even, and saturate. Unlike kRound, they let a
+  // back end fuse or approximate the arithmetic before them, as a store in 16 bits does.
+  kToInt8,  ///< NaN gives 0, here and in the next.
+  kToUint8,
+  kToFloat8,  ///< The result is the uint8 that holds an e4m3.
+  kFromFloat8,
   // Two operands of one type.
   kAdd,
   kSub,
@@ -71,6 +78,8 @@ struct MapOpTraits {
   bool compares = false;
   /// It takes several instructions.
   bool is_costly = false;
+  /// The result's type, if the operation converts.
+  std::optional<DType> converts_to;
 };
 
 constexpr MapOpTraits traits_of(MapOp op) {
@@ -111,6 +120,10 @@ constexpr MapOpTraits traits_of(MapOp op) {
     case MapOp::kAsinh: return function("asinh");
     case MapOp::kAcosh: return function("acosh");
     case MapOp::kAtanh: return function("atanh");
+    case MapOp::kToInt8: return {.name = "to_int8", .operands = kFloats, .converts_to = DType::kInt8};
+    case MapOp::kToUint8: return {.name = "to_uint8", .operands = kFloats, .converts_to = DType::kUint8};
+    case MapOp::kToFloat8: return {.name = "to_float8", .operands = kFloats, .converts_to = DType::kUint8};
+    case MapOp::kFromFloat8: return {.name = "from_float8", .operands = kBits, .converts_to = DType::kFloat32};
     case MapOp::kAdd: return binary("add");
     case MapOp::kSub: return binary("sub");
     case MapOp::kMul: return binary("mul");
@@ -138,6 +151,12 @@ constexpr int arity(MapOp op) { return traits_of(op).arity; }
 constexpr bool compares(MapOp op) { return traits_of(op).compares; }
 constexpr bool needs_float(MapOp op) { return traits_of(op).operands == MapOpTraits::Operands::kFloats; }
 constexpr bool needs_bits(MapOp op) { return traits_of(op).operands == MapOpTraits::Operands::kBits; }
+constexpr bool converts_codes(MapOp op) { return traits_of(op).converts_to.has_value(); }
+constexpr bool gives_codes(MapOp op) { return converts_codes(op) && needs_float(op); }
+/// Of any operation but kCast. `operand` is the type of the last operand.
+constexpr DType result_type(MapOp op, DType operand) {
+  return compares(op) ? DType::kBool : traits_of(op).converts_to.value_or(operand);
+}
 
 /// One operation on host scalars. `operand` is the type of the last operand.
 Bits apply(MapOp op, DType operand, DType result, std::span<const Bits> operands);

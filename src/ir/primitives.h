@@ -98,6 +98,8 @@ struct Gather {
   static constexpr Traits kTraits{"gather", Category::kFusible};
   /// For each axis, whether its index comes from the user: it may then count from the end, or fail the run.
   std::vector<bool> checked;
+  /// It spreads a small table over a large result, so it is never stored, even if it is constant.
+  bool is_lookup = false;
 };
 
 /// (data, an index for each axis of data as in a Gather, updates): data, with each update put where the indices point.
@@ -269,6 +271,8 @@ struct PackedConv {
   enum Operand : std::uint8_t { kX, kWeight };
   Window window;
   std::int64_t groups = 1;
+  /// The weight's columns are in the order for a kernel that stores 8-bit codes.
+  bool gives_codes = false;
 };
 
 /// (x [batch, height, width, channels], filters [taps, channels]): a depthwise convolution or a max pool, on a GPU.
@@ -299,6 +303,8 @@ struct PackedMatMul {
   static constexpr Traits kTraits{"packed_matmul", Category::kAnchor};
   enum Operand : std::uint8_t { kA, kWeight };
   bool is_convolution = false;
+  /// As in a PackedConv.
+  bool gives_codes = false;
 };
 
 /// (a [m, k], codes, scales): a MatMul whose weight stays in 4 or 8 bits, laid out by a kernel family. An element of

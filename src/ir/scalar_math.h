@@ -205,15 +205,44 @@ STEPPE_SCALAR T sigmoid(T a) {
   return T(1) / (T(1) + ::exp(-a));
 }
 
+#ifdef __CUDACC_RTC__
+STEPPE_SCALAR unsigned float_bits(float a) { return __float_as_uint(a); }
+STEPPE_SCALAR float float_with_bits(unsigned bits) { return __uint_as_float(bits); }
+#else
+STEPPE_SCALAR unsigned float_bits(float a) { return __builtin_bit_cast(unsigned, a); }
+STEPPE_SCALAR float float_with_bits(unsigned bits) { return __builtin_bit_cast(float, bits); }
+#endif
+
 template <class T>
 STEPPE_SCALAR T round_tf32(T a) {
-  const auto single = static_cast<float>(a);
-#ifdef __CUDACC_RTC__
-  const float rounded = __uint_as_float((__float_as_uint(single) + 0x1000) & ~0x1fffU);
-#else
-  const float rounded = __builtin_bit_cast(float, (__builtin_bit_cast(unsigned, single) + 0x1000) & ~0x1fffU);
-#endif
+  const float rounded = float_with_bits((float_bits(static_cast<float>(a)) + 0x1000) & ~0x1fffU);
   return a != a ? a : T(rounded);
+}
+
+/// The low bits of the integer that is nearest to `a` within the bounds. The sum rounds, as its last place is worth 1.
+STEPPE_SCALAR unsigned nearest_code(float a, float least, float most) {
+  const float number = a == a ? a : 0.F;
+  const float raised = number > least ? number : least;
+  return float_bits((raised < most ? raised : most) + 0x1.8p23F);
+}
+
+STEPPE_SCALAR signed char to_int8(float a) { return static_cast<signed char>(nearest_code(a, -128.F, 127.F)); }
+STEPPE_SCALAR unsigned char to_uint8(float a) { return static_cast<unsigned char>(nearest_code(a, 0.F, 255.F)); }
+
+// e4m3 has an exponent bias of 7, no infinities, and a NaN in place of 480. Its subnormals are multiples of 2^-9.
+
+STEPPE_SCALAR unsigned char to_float8(float a) {
+  const float magnitude = ::fabsf(a) < 448.F ? ::fabsf(a) : 448.F;
+  const unsigned bits = float_bits(magnitude);
+  const unsigned normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+  const unsigned code = magnitude < 0x1p-6F ? float_bits(magnitude + 0x1p14F) & 0xf : normal;
+  return static_cast<unsigned char>(a != a ? 0x7f : code | (float_bits(a) >> 24 & 0x80));
+}
+
+STEPPE_SCALAR float from_float8(unsigned char code) {
+  const unsigned rest = code & 0x7fU;
+  const unsigned finite = rest < 8 ? float_bits(static_cast<float>(rest) * 0x1p-9F) : (rest + (120 << 3)) << 20;
+  return float_with_bits((rest == 0x7f ? 0x7fc00000U : finite) | (code & 0x80U) << 24);
 }
 
 }  // namespace steppe::math

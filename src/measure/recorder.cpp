@@ -89,8 +89,11 @@ int Recorder::kernel_index(const RunLog& log, int kernel) {
 
 double Recorder::limit_us(const Plan& plan, const Kernel& kernel, const Work& work) const {
   const bool is_product = kernel.kind == Kernel::Kind::kAnchor;
-  const double flops = peaks_.flops(is_product ? kernel.head.dtype() : DType::kFloat32,
-                                    is_product ? plan.target.precision_of(kernel.head->sources) : Precision::kFp32);
+  const std::optional<ByteProduct> bytes = is_product ? byte_product_of(*kernel.head) : std::nullopt;
+  const double flops =
+      bytes ? peaks_.flops(*bytes)
+            : peaks_.flops(is_product ? kernel.head.dtype() : DType::kFloat32,
+                           is_product ? plan.target.precision_of(kernel.head->sources) : Precision::kFp32);
   return flops > 0 && peaks_.memory_bytes > 0 ? 1e6 * std::max(work.flops / flops, work.bytes / peaks_.memory_bytes)
                                               : 0;
 }

@@ -5,7 +5,8 @@
 namespace steppe {
 
 bool is_layer(Value value) {
-  return value->is<prim::Conv>() && !value->is_constant && value->inputs[prim::Conv::kWeight]->is_constant;
+  return value->is<prim::Conv>() && !value->is_constant && value->inputs[prim::Conv::kWeight]->is_constant &&
+         is_float(value->inputs[prim::Conv::kWeight].dtype());
 }
 
 bool is_pointwise(Value value) {
@@ -15,7 +16,7 @@ bool is_pointwise(Value value) {
   return groups == 1 && std::ranges::max(window.taps) == 1 && window.before == none && window.after == none;
 }
 
-bool is_per_channel(Value value) { return value->is_constant && value.size() == value.dim(-1); }
+bool is_per_channel(Value value) { return value->is_constant && (value.rank() == 0 || value.size() == value.dim(-1)); }
 
 bool have_one_precision(const Rewriter& r, const Values& values) {
   return std::ranges::all_of(values,

@@ -7,7 +7,7 @@
 
 namespace steppe {
 
-/// A Conv of a run's values with a constant weight.
+/// A Conv of a run's values with a constant weight of floats.
 bool is_layer(Value value);
 /// Such a Conv with one tap, one group and no padding. It may have strides.
 bool is_pointwise(Value value);

@@ -46,7 +46,7 @@ Value squeeze_sums(Rewriter& r, Value conv) {
   return plain_reshape(b.cast(result, conv.dtype()), conv.shape());
 }
 
-Value scale_operand(Rewriter& r, Value conv) {
+Value scale_as_loaded(Rewriter& r, Value conv) {
   if (!is_pointwise(conv)) return {};
   const Value x = conv->inputs[prim::Conv::kX];
   if (!x->is_map(MapOp::kMul) || !r.only_user(x) || is_dequantized(x)) return {};
@@ -73,9 +73,9 @@ std::unique_ptr<Graph> squeeze_tile_sums(const Graph& graph, const Target& targe
   return r.apply([&](Value value) { return squeeze_sums(r, value); });
 }
 
-std::unique_ptr<Graph> scale_operands(const Graph& graph, const Target& target) {
+std::unique_ptr<Graph> scale_on_load(const Graph& graph, const Target& target) {
   Rewriter r(graph, target);
-  return r.apply([&](Value value) { return scale_operand(r, value); });
+  return r.apply([&](Value value) { return scale_as_loaded(r, value); });
 }
 
 }  // namespace steppe

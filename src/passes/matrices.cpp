@@ -5,6 +5,7 @@
 #include "ir/stored_order.h"
 #include "passes/quantized_weights.h"
 #include "passes/rewriter.h"
+#include "passes/space_to_depth.h"
 #include "passes/widened_products.h"
 
 namespace steppe {
@@ -70,13 +71,49 @@ bool are_tiny_matrices(Value a, Value b) {
          (a.dim(-2) * a.dim(-1) * b.dim(-1)).range().high <= kMaxMultiplyAdds;
 }
 
+/// For each node, whether all the maps and views after it end in bytes, which nodes of other kinds read. A
+/// reduction dequantises as it loads, so it too reads bytes.
+std::vector<bool> find_givers_of_codes(const Graph& graph) {
+  std::vector<bool> reaches_bytes(graph.nodes.size());
+  std::vector<bool> reaches_others(graph.nodes.size());
+  const auto end_at = [&](Value x) { (is_byte(x.dtype()) ? reaches_bytes : reaches_others)[x->id] = true; };
+  std::ranges::for_each(graph.outputs, end_at);
+  // Whether a product, or the caller, reads what follows it as floats.
+  std::vector<bool> is_widened(graph.nodes.size());
+  for (const Value output : graph.outputs) is_widened[output->id] = !is_byte(output.dtype());
+  std::vector<bool> gives(graph.nodes.size());
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    gives[node->id] = reaches_bytes[node->id] && (is_byte(node->dtype) || !reaches_others[node->id]);
+    if (!reaches_bytes[node->id] && !reaches_others[node->id]) continue;
+    if (is_quantization(Value(&*node)) && !is_widened[node->id]) gives[node->id] = true;
+    for (const Value input : node->inputs) {
+      if (is_anchor(Value(&*node)) && !is_byte(input.dtype())) is_widened[input->id] = true;
+      if (node->is<prim::Map, prim::View, prim::Reshape>()) {
+        if (is_widened[node->id] && !gives[node->id]) is_widened[input->id] = true;
+        (gives[node->id] ? reaches_bytes : reaches_others)[input->id] = true;
+      } else {
+        end_at(input);
+      }
+    }
+  }
+  return gives;
+}
+
 class Lowering {
  public:
-  explicit Lowering(Rewriter& rewriter)
-      : r_(rewriter), b_(rewriter.builder()), gpu_(rewriter.target().accelerator.get()), on_gpu_(gpu_ != nullptr) {}
+  Lowering(Rewriter& rewriter, const Graph& graph)
+      : r_(rewriter),
+        b_(rewriter.builder()),
+        gpu_(rewriter.target().accelerator.get()),
+        on_gpu_(gpu_ != nullptr),
+        givers_of_codes_(find_givers_of_codes(graph)) {}
 
   Value operator()(Value value) {
     if (!value->is<prim::Conv, prim::MatMul>()) return follow_planes(value);
+    gives_codes_ = byte_product_of(*value) && givers_of_codes_[value->id];
+    if (byte_product_of(*value)) return lower(value, r_[value->inputs[0]], r_[value->inputs[1]]);
+    if (value.dtype() != value->inputs[0].dtype())
+      return with_float32_sums(lower(value, r_[value->inputs[0]], r_[value->inputs[1]]));
     if (const Value packed = multiply_quantized(value)) return packed;
     if (const Value narrowed = multiply_in_halves(value)) return narrowed;
     const DType dtype = has_kernel(value.dtype()) ? value.dtype() : arithmetic_type(value.dtype());
@@ -87,6 +124,11 @@ class Lowering {
       return plain_reshape(b_.reduce(MapOp::kAdd, plain_reshape(x, {x.dim(0), 1, x.dim(-1)}) * filters, {2}),
                            value.shape());
     }
+    return lower(value, x, weight);
+  }
+
+ private:
+  Value lower(Value value, Value x, Value weight) {
     const auto* conv = value->as<prim::Conv>();
     const auto* product = value->as<prim::MatMul>();
     const Value result = conv != nullptr ? convolve(x, weight, *conv, value.shape())
@@ -95,7 +137,8 @@ class Lowering {
     return b_.cast(result, value.dtype());
   }
 
- private:
+  /// Products of bytes are made only for a target that takes them.
+  bool has_kernel(Value x, Value weight) const { return byte_product_of(x, weight) || has_kernel(x.dtype()); }
   bool has_kernel(DType dtype) const { return on_gpu_ ? gpu_->multiplies(dtype) : dtype == DType::kFloat32; }
 
   Value multiply_quantized(Value value) {
@@ -112,10 +155,16 @@ class Lowering {
     if (!on_gpu_ || !value->is<prim::MatMul>() || r_.precision() == Precision::kFp32) return {};
     const auto half = exact_operand_type(value);
     if (!half || !has_kernel(*half) || are_tiny_matrices(r_[value->inputs[0]], r_[value->inputs[1]])) return {};
-    const Value product =
-        multiply(before_widening(r_[value->inputs[0]]), b_.cast(r_[value->inputs[1]], *half), value.shape(), {}, true);
-    const Value anchor = product->is<prim::Reshape>() ? product->inputs[0] : product;
-    return plain_reshape(b_.add(anchor->primitive, anchor->inputs, DType::kFloat32, anchor.shape()), value.shape());
+    return with_float32_sums(
+        multiply(before_widening(r_[value->inputs[0]]), b_.cast(r_[value->inputs[1]], *half), value.shape(), {}, true));
+  }
+
+  /// A lowered product of halves, without the rounding of its result.
+  Value with_float32_sums(Value x) {
+    if (x->is_map(MapOp::kCast)) return with_float32_sums(x->inputs[0]);
+    if (x->is<prim::Reduce>()) return x;
+    return b_.add(x->primitive, is_anchor(x) ? x->inputs : Values{with_float32_sums(x->inputs[0])}, DType::kFloat32,
+                  x.shape());
   }
 
   /// The maps and transposes after a convolution that left its channels first keep to that order, and so fuse with it.
@@ -132,14 +181,16 @@ class Lowering {
   }
 
   Value convolve(Value x, Value weight, const prim::Conv& conv, const Shape& shape) {
-    if (!on_gpu_ && has_kernel(x.dtype()) && conv.window.taps.size() <= kMaxCpuSpatialAxes) {
-      return b_.add(conv, {x, weight}, x.dtype(), shape);
+    if (!on_gpu_ && has_kernel(x, weight) && conv.window.taps.size() <= kMaxCpuSpatialAxes) {
+      return b_.add(conv, {x, weight}, sum_type(x, weight), shape);
     }
     if (conv.groups > 1 && weight.dim(-1) == 1) return depthwise(x, weight, conv, shape);
     const Dim depth = product(Shape(weight.shape().begin() + 1, weight.shape().end()));
     if (conv.groups == 1 && is_shallow(x.dtype(), depth, shape.back())) return as_product(x, weight, conv, shape);
-    if (on_gpu_ && has_kernel(x.dtype())) {
-      if (const Value packed = gpu_->lower_conv({x, weight, shape, r_.precision()}, conv)) return packed;
+    if (on_gpu_ && has_kernel(x, weight)) {
+      const auto squares = is_byte(x.dtype()) ? space_to_depth(x, weight, conv, kGpuVectorBytes) : std::nullopt;
+      if (squares) return convolve(squares->x, squares->weight, squares->conv, shape);
+      if (const Value packed = gpu_->lower_conv({x, weight, shape, r_.precision(), gives_codes_}, conv)) return packed;
       if (conv.groups == 1) make_vectors(x, weight);
     }
     return as_product(x, weight, conv, shape);
@@ -220,11 +271,11 @@ class Lowering {
 
   Value multiply(Value a, Value b, const Shape& shape, const prim::MatMul& product, bool may_store_a) {
     const int rank = a.rank();
-    if (!has_kernel(a.dtype())) {
+    if (!has_kernel(a, b)) {
       const Value terms = b_.unsqueeze(a, {rank}) * b_.unsqueeze(b, {b.rank() - 2});
       return b_.reshape(b_.reduce(MapOp::kAdd, terms, {rank - 1}), shape);
     }
-    if (on_gpu_ && (is_shallow(a.dtype(), a.dim(-1), b.dim(-1)) || are_tiny_matrices(a, b))) {
+    if (on_gpu_ && (is_shallow(a.dtype(), a.dim(-1), b.dim(-1)) || (is_float(a.dtype()) && are_tiny_matrices(a, b)))) {
       const DType wide = arithmetic_type(a.dtype());
       const Shape terms = joined(a.shape(), {b.dim(-1)});
       const Shape matrices = b.rank() == 2 ? Shape(rank - 2, 1) : Shape(b.shape().begin(), b.shape().end() - 2);
@@ -233,14 +284,17 @@ class Lowering {
       const Value products = b_.add(prim::Map{MapOp::kMul}, factors, wide, terms);
       return b_.cast(plain_reshape(b_.reduce(MapOp::kAdd, products, {rank - 1}, /*windowed=*/true), shape), a.dtype());
     }
-    return on_gpu_ ? gpu_->lower_matmul({a, b, shape, r_.precision()}, product, may_store_a)
-                   : b_.add(product, {a, b}, a.dtype(), shape);
+    return on_gpu_ ? gpu_->lower_matmul({a, b, shape, r_.precision(), gives_codes_}, product, may_store_a)
+                   : b_.add(product, {a, b}, sum_type(a, b), shape);
   }
 
   Rewriter& r_;
   Builder& b_;
   const Accelerator* gpu_;
   bool on_gpu_;
+  std::vector<bool> givers_of_codes_;
+  /// Of the product that is being lowered.
+  bool gives_codes_ = false;
   std::unordered_set<Value> planar_;
 };
 
@@ -248,7 +302,7 @@ class Lowering {
 
 std::unique_ptr<Graph> lower_matrices(const Graph& graph, const Target& target) {
   Rewriter rewriter(graph, target);
-  return rewriter.apply(Lowering(rewriter));
+  return rewriter.apply(Lowering(rewriter, graph));
 }
 
 }  // namespace steppe

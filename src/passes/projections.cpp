@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <optional>
 
 #include "passes/rewriter.h"
@@ -6,21 +7,28 @@
 namespace steppe {
 namespace {
 
-/// A product with a constant matrix that gains nothing from an epilogue of its own, but for a bias. Only attention
-/// reads it, or maps that broadcast it, as where a diffusion model adds its time step.
+constexpr std::array kSteps{MapOp::kAdd, MapOp::kMax, MapOp::kMin};
+
+/// A product with a constant matrix that gains nothing from an epilogue of its own, but for a bias and bounds. Only
+/// attention reads it, or maps that broadcast it, as where a diffusion model adds its time step.
 struct Projection {
   Value product;
   Value result;
-  Value bias;
+  /// The operand of each of `kSteps`, if the projection has that step.
+  std::array<Value, kSteps.size()> operands;
 };
 
 std::optional<Projection> as_projection(const Rewriter& r, Value product) {
   if (!product->is<prim::MatMul>() || !product->inputs[1]->is_constant || product->inputs[1].rank() != 2)
     return std::nullopt;
   Projection projection{product, product};
-  if (const Value sum = r.only_user(product); sum && sum->is_map(MapOp::kAdd) && sum.shape() == product.shape()) {
-    projection = {product, sum, sum->inputs[sum->inputs[0] == product ? 1 : 0]};
-    if (!projection.bias->is_constant || projection.bias.size() != projection.bias.dim(-1)) return std::nullopt;
+  for (std::size_t step = 0; step < kSteps.size(); ++step) {
+    const Value next = r.only_user(projection.result);
+    if (!next || !next->is_map(kSteps[step]) || next.shape() != product.shape()) continue;
+    const Value operand = next->inputs[next->inputs[0] == projection.result ? 1 : 0];
+    if (!operand->is_constant || operand.size() != operand.dim(-1)) return std::nullopt;
+    projection.result = next;
+    projection.operands[step] = operand;
   }
   Value viewed = projection.result;
   while (r.only_user(viewed) && r.only_user(viewed)->is<prim::View, prim::Reshape>()) viewed = r.only_user(viewed);
@@ -47,17 +55,25 @@ std::unique_ptr<Graph> merge_projections(const Graph& graph, const Target& targe
     }
     if (siblings.size() < 2) return Value();
     Values weights;
-    Values biases;
     for (const Projection& sibling : siblings) {
       r.absorb({sibling.product, sibling.result});
       weights.push_back(r.copy_constant(sibling.product->inputs[1]));
-      const Value bias = sibling.bias ? r.copy_constant(sibling.bias) : b.scalar(value.dtype(), 0);
-      biases.push_back(b.expand(b.reshape(bias, {bias.size()}), {sibling.product.dim(-1)}));
     }
     const Value weight = b.concat(weights, 1);
     Shape shape = value.shape();
     shape.back() = weight.dim(1);
-    const Value all = b.add(prim::MatMul{}, {r[value->inputs[0]], weight}, value.dtype(), shape) + b.concat(biases, 0);
+    Value all = b.add(prim::MatMul{}, {r[value->inputs[0]], weight}, value.dtype(), shape);
+    for (std::size_t step = 0; step < kSteps.size(); ++step) {
+      if (std::ranges::none_of(siblings, [&](const Projection& sibling) { return !!sibling.operands[step]; })) continue;
+      Values parts;
+      for (const Projection& sibling : siblings) {
+        const Value part = sibling.operands[step]
+                               ? r.copy_constant(sibling.operands[step])
+                               : b.known(value.dtype(), {}, {identity_of(kSteps[step], value.dtype())});
+        parts.push_back(b.expand(b.reshape(part, {part.size()}), {sibling.product.dim(-1)}));
+      }
+      all = b.map(kSteps[step], {all, b.concat(parts, 0)});
+    }
     Expr start;
     for (const Projection& sibling : siblings) {
       merged[sibling.result] = b.slice(all, value.rank() - 1, start, sibling.product.dim(-1));

@@ -5,15 +5,15 @@
 #include <numeric>
 #include <span>
 
+#include "ir/fold.h"
 #include "ir/plain_views.h"
+#include "passes/codings.h"
 
 namespace steppe {
 namespace {
 
 /// A dequantisation, and the views that passes put after it, are far shorter.
 constexpr int kMostSteps = 24;
-
-bool is_byte(DType dtype) { return dtype == DType::kInt8 || dtype == DType::kUint8; }
 
 /// The inputs whose elements it only moves.
 std::span<const Value> moved_inputs(Value x) {
@@ -63,6 +63,8 @@ std::int64_t block_through_reshape(Value x, int axis, int steps) {
     return product(Shape(of.shape().begin() + own + 1, of.shape().end())).offset();
   };
   const Value input = x->inputs[0];
+  if (base_of(x).size() == 1) return 0;
+  if (!static_extents(x.shape()) || !static_extents(input.shape())) return 1;
   const std::int64_t stride = stride_of(x, axis);
   const std::int64_t reach = stride * x.dim(axis).offset();
   for (int from = 0; from < input.rank(); ++from) {
@@ -99,19 +101,8 @@ std::int64_t block_along(Value x, int axis, int steps) {
   return block;
 }
 
-/// (codes - `offset` - zero points) * scales. The tensors have one shape, and the last two are float32 or missing.
-struct Parts {
-  Value codes;
-  Value zero_points;
-  Value scales;
-  int offset = 0;
-  int bits = 8;
-  DType zero_point_type = DType::kUint8;
-  DType scale_type = DType::kFloat32;
-};
-
 /// What holds the zero points with their offset. uint8 stands for integers that any float holds.
-DType zero_point_type_of(const Parts& parts) {
+DType zero_point_type_of(const CodeParts& parts) {
   if (is_byte(parts.zero_point_type)) {
     const int most = parts.zero_points ? (parts.zero_point_type == DType::kInt8 ? 127 : 255) : 0;
     return most + parts.offset < 256 ? DType::kUint8 : DType::kFloat32;
@@ -121,14 +112,16 @@ DType zero_point_type_of(const Parts& parts) {
 
 class Splitter {
  public:
-  explicit Splitter(Builder& builder) : b_(builder) {}
+  /// Unless it `keeps_types`, the codes become uint8 and the zero points float32, and there are no 8-bit floats.
+  Splitter(Builder& builder, bool keeps_types) : b_(builder), keeps_types_(keeps_types) {}
 
-  std::optional<Parts> split(Value x, int steps = 0) {
+  std::optional<CodeParts> split(Value x, int steps = 0) {
     if (is_byte(x.dtype())) return of_codes(x);
+    if (keeps_types_ && x->is_map(MapOp::kFromFloat8)) return CodeParts{.codes = x->inputs[0], .is_float8 = true};
     if (++steps > kMostSteps) return std::nullopt;
     if (x->is<prim::Concat>()) return joined(x, steps);
     if (x->is<prim::View, prim::Reshape>()) {
-      std::optional<Parts> parts = split(x->inputs[0], steps);
+      std::optional<CodeParts> parts = split(x->inputs[0], steps);
       if (!parts) return parts;
       for (Value* part : {&parts->codes, &parts->zero_points, &parts->scales}) {
         if (*part) *part = b_.add(x->primitive, {*part}, part->dtype(), x.shape());
@@ -141,43 +134,46 @@ class Splitter {
     }
     if (x->is_map(MapOp::kSub)) return shifted(x, steps);
     if (!is_float(x.dtype()) || (!x->is_map(MapOp::kMul) && !x->is_map(MapOp::kDiv))) return std::nullopt;
-    const std::optional<Parts> parts = scaled(x, 0, steps);
+    const std::optional<CodeParts> parts = scaled(x, 0, steps);
     return parts || x->is_map(MapOp::kDiv) ? parts : scaled(x, 1, steps);
   }
 
-  Value zero_points_of(const Parts& parts) {
-    const Value offset = b_.known(DType::kFloat32, parts.codes.shape(), {to_bits(parts.offset, DType::kFloat32)});
+  Value zero_points_of(const CodeParts& parts) {
+    const Value offset = b_.known(zero_point_dtype(), parts.codes.shape(), {to_bits(parts.offset, zero_point_dtype())});
     return parts.zero_points ? parts.zero_points + offset : offset;
   }
 
  private:
-  Value spread(Value x, const Shape& shape) { return b_.expand(b_.cast(x, DType::kFloat32), shape); }
+  DType zero_point_dtype() const { return keeps_types_ ? DType::kInt32 : DType::kFloat32; }
+  Value spread(Value x, DType dtype, const Shape& shape) { return b_.expand(b_.cast(x, dtype), shape); }
 
-  Parts of_codes(Value x) {
+  CodeParts of_codes(Value x) {
     const int bits = fits_four_bits(x) ? 4 : 8;
-    if (x.dtype() == DType::kUint8) return {.codes = x, .bits = bits};
+    if (keeps_types_ || x.dtype() == DType::kUint8) return {.codes = x, .bits = bits};
     const int offset = 1 << (bits - 1);
     return {.codes = b_.cast(b_.cast(x, DType::kInt32) + offset, DType::kUint8), .offset = offset, .bits = bits};
   }
 
-  std::optional<Parts> shifted(Value x, int steps) {
-    std::optional<Parts> parts = x->inputs[0].shape() == x.shape() ? split(x->inputs[0], steps) : std::nullopt;
-    if (!parts || parts->scales || parts->zero_points) return std::nullopt;
-    const auto uniform = uniform_constant(b_.cast(x->inputs[1], DType::kFloat32));
-    if (const double zero = as_double(uniform.value_or(0));
-        uniform && zero == std::floor(zero) && zero + parts->offset >= 0 && zero + parts->offset < 256) {
-      parts->offset += static_cast<int>(zero);
-    } else {
-      parts->zero_points = spread(x->inputs[1], x.shape());
-      parts->zero_point_type = original_type(x->inputs[1]);
+  std::optional<CodeParts> shifted(Value x, int steps) {
+    std::optional<CodeParts> parts = x->inputs[0].shape() == x.shape() ? split(x->inputs[0], steps) : std::nullopt;
+    if (!parts || parts->scales || parts->zero_points || parts->is_float8) return std::nullopt;
+    const DType codes = parts->codes.dtype();
+    if (const double zero = uniform_number(x->inputs[1]).value_or(NAN) + parts->offset;
+        zero == std::floor(zero) && zero >= static_cast<double>(lowest(codes)) &&
+        zero <= static_cast<double>(highest(codes))) {
+      parts->offset = static_cast<int>(zero);
+      return parts;
     }
-    return parts;
+    parts->zero_points = spread(x->inputs[1], zero_point_dtype(), x.shape());
+    parts->zero_point_type = parts->offset == 0 || !keeps_types_ ? original_type(x->inputs[1]) : x.dtype();
+    return keeps_types_ && !is_integer(parts->zero_point_type) ? std::nullopt : parts;
   }
 
-  std::optional<Parts> scaled(Value x, int side, int steps) {
-    std::optional<Parts> parts = x->inputs[side].shape() == x.shape() ? split(x->inputs[side], steps) : std::nullopt;
+  std::optional<CodeParts> scaled(Value x, int side, int steps) {
+    std::optional<CodeParts> parts =
+        x->inputs[side].shape() == x.shape() ? split(x->inputs[side], steps) : std::nullopt;
     if (!parts) return parts;
-    const Value factor = spread(x->inputs[1 - side], x.shape());
+    const Value factor = spread(x->inputs[1 - side], DType::kFloat32, x.shape());
     if (parts->scales) {
       parts->scales = b_.map(x->as<prim::Map>()->op, {parts->scales, factor});
       parts->scale_type = DType::kFloat32;
@@ -190,19 +186,20 @@ class Splitter {
     return parts;
   }
 
-  std::optional<Parts> joined(Value x, int steps) {
-    std::optional<Parts> whole;
+  std::optional<CodeParts> joined(Value x, int steps) {
+    std::optional<CodeParts> whole;
     Values codes;
     Values zero_points;
     Values scales;
     bool share_zero_point = true;
     for (const Value input : x->inputs) {
-      const std::optional<Parts> parts = split(input, steps);
+      const std::optional<CodeParts> parts = split(input, steps);
       if (!parts || !parts->scales) return std::nullopt;
       if (!whole) {
         whole = parts;
         whole->zero_point_type = zero_point_type_of(*parts);
       }
+      if (parts->codes.dtype() != whole->codes.dtype() || parts->is_float8 != whole->is_float8) return std::nullopt;
       share_zero_point = share_zero_point && !parts->zero_points && parts->offset == whole->offset;
       whole->bits = std::max(whole->bits, parts->bits);
       if (parts->scale_type != whole->scale_type) whole->scale_type = DType::kFloat32;
@@ -218,10 +215,12 @@ class Splitter {
     if (share_zero_point) return whole;
     whole->zero_points = concat(zero_points);
     whole->offset = 0;
+    if (keeps_types_) whole->zero_point_type = DType::kInt32;
     return whole;
   }
 
   Builder& b_;
+  bool keeps_types_;
 };
 
 bool is_from_bytes(Value x, int steps) {
@@ -237,8 +236,8 @@ bool is_from_bytes(Value x, int steps) {
 std::optional<QuantizedWeight> as_quantized_weight(Value weight) {
   if (!weight->is_constant || weight.rank() != 2) return std::nullopt;
   Builder& b = builder_of(weight);
-  Splitter splitter(b);
-  const std::optional<Parts> parts = splitter.split(weight);
+  Splitter splitter(b, false);
+  const std::optional<CodeParts> parts = splitter.split(weight);
   if (!parts || !parts->scales) return std::nullopt;
   const DType zero_point_type = zero_point_type_of(*parts);
   const bool are_integers = zero_point_type == DType::kUint8;
@@ -253,6 +252,10 @@ std::optional<QuantizedWeight> as_quantized_weight(Value weight) {
                          .zero_point = parts->zero_points ? std::nullopt : std::optional(parts->offset),
                          .has_integer_zero_points = are_integers};
 }
+
+std::optional<CodeParts> split_codes(Value x) { return Splitter(builder_of(x), true).split(x); }
+
+bool varies_along(Value part, int axis) { return block_along(part, axis, 0) != 0; }
 
 bool is_dequantized(Value x) { return is_from_bytes(x, 0); }
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "ir/stored_order.h"
+#include "passes/dynamic_ranges.h"
 #include "passes/rewriter.h"
 
 namespace steppe {
@@ -78,6 +79,7 @@ Value split(Rewriter& r, Value value, std::int64_t chunk) {
 std::unique_ptr<Graph> split_reductions(const Graph& graph, const Target& target) {
   Rewriter rewriter(graph, target);
   return rewriter.apply([&](Value value) {
+    if (const Value scale = reduce_range_in_chunks(rewriter, value, kRowChunk)) return scale;
     const std::int64_t chunk = value->is<prim::Reduce>() ? chunk_length(value) : 0;
     return chunk == 0 ? Value() : split(rewriter, value, chunk);
   });

@@ -15,8 +15,10 @@ Rewriter::Rewriter(const Graph& from, const Target& target)
   to_->input_names = from.input_names;
   to_->sources = from.sources;
   to_->unfused_attention = from.unfused_attention;
+  to_->float_layers = from.float_layers;
   to_->input_symbols = from.input_symbols;
   to_->symbol_count = from.symbol_count;
+  to_->multiplies_codes = from.multiplies_codes;
   to_->is_partial = from.is_partial;
 }
 

@@ -54,6 +54,12 @@ class Rewriter {
 
 // The passes, in the order in which they run.
 
+/// Restates the integer products of QOperator and dynamic files as products of dequantised operands.
+std::unique_ptr<Graph> scale_operands(const Graph& graph, const Target& target);
+/// Leaves out the roundings to 8 bits in and just before an attention.
+std::unique_ptr<Graph> unround_attention(const Graph& graph, const Target& target);
+/// Pools, joins and reshapes codes rather than floats, and chooses each quantised tensor's sign.
+std::unique_ptr<Graph> keep_codes(const Graph& graph, const Target& target);
 /// Folds zero padding into convolutions, and constant scales and shifts into their weights.
 std::unique_ptr<Graph> simplify(const Graph& graph, const Target& target);
 /// Stops each non-maximum suppression at the last box that anything uses.
@@ -77,6 +83,10 @@ std::unique_ptr<Graph> merge_projections(const Graph& graph, const Target& targe
 std::unique_ptr<Graph> pair_columns(const Graph& graph, const Target& target);
 /// Convolves the small picture where a convolution reads a nearest-neighbour enlargement.
 std::unique_ptr<Graph> fold_upsampling(const Graph& graph, const Target& target);
+/// Multiplies the 8-bit codes of quantised operands, and applies their zero points and scales to the sums.
+std::unique_ptr<Graph> multiply_codes(const Graph& graph, const Target& target);
+/// Folds the zero points, scales and biases between products of codes into one multiply-add for each tensor.
+std::unique_ptr<Graph> fold_scales(const Graph& graph, const Target& target);
 /// Joins a depthwise convolution or a max pool to the convolution of a few channels before it.
 std::unique_ptr<Graph> fuse_stems(const Graph& graph, const Target& target);
 /// Makes one convolution of the sum of two pointwise ones.
@@ -90,7 +100,7 @@ std::unique_ptr<Graph> sum_tiles(const Graph& graph, const Target& target);
 /// Makes one reduction of the rest of that pool and a narrow convolution after it.
 std::unique_ptr<Graph> squeeze_tile_sums(const Graph& graph, const Target& target);
 /// Has a narrow pointwise convolution scale its input's channels as it loads them.
-std::unique_ptr<Graph> scale_operands(const Graph& graph, const Target& target);
+std::unique_ptr<Graph> scale_on_load(const Graph& graph, const Target& target);
 /// Leaves only the convolutions and products that the target has kernels for.
 std::unique_ptr<Graph> lower_matrices(const Graph& graph, const Target& target);
 /// Splits reductions that one block would take too long over into two stages.

@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "passes/rewriter.h"
+#include "passes/convolutions.h"
 
 namespace steppe {
 namespace {
 
 /// Heads of this many channels in all share one narrow tile, and so one reading of their input.
 constexpr std::int64_t kMaxSharedChannels = 32;
-constexpr std::int64_t kChannelMultiple = 4;
+constexpr std::int64_t kHeadChannelMultiple = 4;
 
 /// A Concat of one pointwise convolution's results for several inputs.
 struct Head {
@@ -22,15 +22,7 @@ struct Head {
   Values nodes;
 };
 
-bool is_pointwise(Value x) {
-  const auto* conv = x->as<prim::Conv>();
-  const auto all_are = [](const auto& list, int wanted) {
-    return std::ranges::count(list, wanted) == std::ssize(list);
-  };
-  return conv != nullptr && conv->groups == 1 && x->inputs[prim::Conv::kWeight]->is_constant &&
-         all_are(conv->window.taps, 1) && all_are(conv->window.strides, 1) && all_are(conv->window.before, 0) &&
-         all_are(conv->window.after, 0);
-}
+bool keeps_pixels(Value x) { return is_pointwise(x) && std::ranges::max(x->as<prim::Conv>()->window.strides) == 1; }
 
 std::optional<Head> as_head(const Rewriter& r, Value concat) {
   if (!concat->is<prim::Concat>() || concat->is_constant) return std::nullopt;
@@ -49,7 +41,7 @@ std::optional<Head> as_head(const Rewriter& r, Value concat) {
                  x->inputs[0].shape() != x.shape()))
       return std::nullopt;
     if (bias) step_back();
-    if (!is_pointwise(x) || x.dim(0) != images) return std::nullopt;
+    if (!keeps_pixels(x) || x.dim(0) != images) return std::nullopt;
     const Value weight = x->inputs[prim::Conv::kWeight];
     if (head.weight && (weight != head.weight || bias != head.bias)) return std::nullopt;
     head.weight = weight;
@@ -96,7 +88,7 @@ void merge(Rewriter& r, const std::vector<Head>& heads, std::unordered_map<Value
   Value weight = b.concat(weights, 0);
   Value bias = b.concat(biases, 0);
   if (heads.size() > 1) {
-    bias = pad_rows_to_multiple(bias, kChannelMultiple);
+    bias = pad_rows_to_multiple(bias, kHeadChannelMultiple);
     weight = plain_pad(weight, Shape(4, 0), {bias.dim(0) - weight.dim(0), 0, 0, 0}, b.scalar(weight.dtype(), 0));
   }
   const Value pixels = b.concat(rows, 2);

@@ -10,10 +10,12 @@
 namespace steppe {
 namespace {
 
-/// Whether it quantises or dequantises. A bias is dequantised from int32, in the setup.
-bool is_quantised(const Kernel& kernel) {
-  const auto is_byte = [](DType type) { return is_integer(type) && size_of(type) == 1; };
+/// Whether it quantises or dequantises, or folds the constants for that. A bias is dequantised from int32.
+bool is_quantised(const Plan& plan, const Kernel& kernel) {
+  if (kernel.is_setup && plan.graph->multiplies_codes) return true;
   return std::ranges::any_of(kernel.members, [&](Value member) {
+    const auto* map = member->as<prim::Map>();
+    if (byte_product_of(*member) || (map != nullptr && converts_codes(map->op))) return true;
     if (!member->is_map(MapOp::kCast)) return false;
     const DType from = member->inputs[0].dtype();
     const DType to = member.dtype();
@@ -42,7 +44,9 @@ FusedCode::Sites FusedCode::sites_at(const Points& points) const {
 
 const Placement* FusedCode::placement_of(Value value) const {
   const auto found = plan_.placements.find(value);
-  return found == plan_.placements.end() || (value == kernel_.root && !kernel_.copies) ? nullptr : &found->second;
+  return found == plan_.placements.end() || (value == kernel_.root && !kernel_.copies) || value == kernel_.codes
+             ? nullptr
+             : &found->second;
 }
 
 Registers FusedCode::evaluate(Value value, const Points& points) { return at(value, sites_at(points)); }
@@ -75,7 +79,9 @@ void FusedCode::store_root(Points points) {
   keep_points_of(root);
   const Registers values = evaluate(kernel_.scatters() ? root->inputs.back() : root, points);
   if (kernel_.scatters()) points = indexed_sites(root, root->as<prim::Scatter>()->checked, points);
-  for (const Placement& placement : kernel_.stores) store(placement, points, values);
+  const auto first_of_codes = kernel_.stores.end() - kernel_.stores_of_codes;
+  for (auto placement = kernel_.stores.begin(); placement != kernel_.stores.end(); ++placement)
+    store(*placement, points, placement < first_of_codes ? values : evaluate(kernel_.codes, points));
 }
 
 Point FusedCode::point_in_result(Value view, const Point& point) {
@@ -168,7 +174,7 @@ Registers FusedCode::compute_known(Value value, const Sites& sites) {
   const std::vector<Expr>& elements = value->elements;
   // Each layer has scales and zero points of its own. As parameters, they leave the layers the same code.
   if (elements.size() == 1 && size_of(value.dtype()) <= 4 && value.dtype() != DType::kBool && plan_.target.is_gpu() &&
-      is_quantised(kernel_))
+      is_quantised(plan_, kernel_))
     return Registers(sites.size(), writer_.parameter(arithmetic_type(value.dtype()), elements[0]));
   Registers registers;
   for (const Site& site : sites) {

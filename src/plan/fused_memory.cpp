@@ -105,7 +105,8 @@ void FusedCode::store(const Placement& placement, const Points& points, const Re
                          offsets[i] == offsets[i - 1] + 1;
     classes.push_back(follows ? classes.back() : points[i].guard);
   }
-  const int widest = std::min(widest_vector(plan_, placement), placement.padded ? kPaddedElements : kBufferAlignment);
+  const int widest =
+      std::min(widest_vector(plan_, placement), placement.padded ? padded_elements(dtype) : kBufferAlignment);
   const prim::Scatter* scatter = kernel_.scatters() ? kernel_.root->as<prim::Scatter>() : nullptr;
   const bool accumulates = scatter != nullptr && scatter->op;
   for (const Run& run : find_runs(offsets, classes, accumulates ? 1 : widest)) {

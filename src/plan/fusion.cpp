@@ -160,8 +160,9 @@ class Fuser {
       Kernel& kernel = plan_.kernels[i];
       kernel.is_setup = kernel.root->is_constant;
       for (const Value member : kernel.members) region_[member->id] = i;
-      roles_[kernel.root->id].is_stored = true;
-      roles_[kernel.root->id].kernel = i;
+      for (const Value result : {kernel.root, kernel.codes}) {
+        if (result) roles_[result->id] = {.is_stored = true, .kernel = i};
+      }
     }
     for (const Value output : graph_.outputs) require_stored(output, true);
     const std::vector<bool> live = live_nodes(graph_);
@@ -276,7 +277,7 @@ class Fuser {
 
   bool may_inline(Value value) const {
     const std::vector<Use>& uses = uses_[value->id];
-    if (is_unstorable_[value->id]) return true;
+    if (is_unstorable_[value->id] || (value->is<prim::Gather>() && value->as<prim::Gather>()->is_lookup)) return true;
     const auto any = [&](auto predicate) { return std::any_of(uses.begin(), uses.end(), predicate); };
     if (value->is_constant && any([&](const Use& use) { return !plan_.kernels[use.kernel].is_setup; })) {
       const auto* view = value->as<prim::View>();
@@ -360,7 +361,7 @@ class Fuser {
     if (region < 0 || role.is_stored) {
       role.is_stored = true;
       for (const Use& use : uses_[value->id]) {
-        role.readers.push_back(use.kernel);
+        if (use.kernel != region) role.readers.push_back(use.kernel);
         role.is_read_in_run |= !plan_.kernels[use.kernel].is_setup;
       }
     }
@@ -414,7 +415,8 @@ class Fuser {
     Value base = operand;
     while (!is_region_root(base) && base->is<prim::View, prim::Reshape>()) base = base->inputs[0];
     const auto suits = [&](bool padded) {
-      return operand_placement(anchor, input, base, row_major_placement(0, base.shape(), padded), plan_.target);
+      const Placement placement = row_major_placement(0, base.shape(), padded ? padded_elements(base.dtype()) : 1);
+      return operand_placement(anchor, input, base, placement, plan_.target);
     };
     if (!suits(false) && !(plan_.target.is_gpu() && suits(true))) base = operand;
     for (Value view = operand; view != base; view = view->inputs[0]) plan_.kernels[kernel].members.push_back(view);

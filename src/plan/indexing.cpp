@@ -97,12 +97,13 @@ bool is_crop(Value value) {
   return value.rank() > 0 && value.dim(-1) == value->inputs[0].dim(-1);
 }
 
-Placement row_major_placement(int buffer, const Shape& shape, bool padded) {
+Placement row_major_placement(int buffer, const Shape& shape, int row_multiple) {
+  const bool padded = row_multiple > 1;
   Placement placement{buffer, 0, std::vector<Expr>(shape.size()), padded};
   Expr stride = 1;
   for (auto axis = shape.size(); axis-- > 0;) {
     placement.strides[axis] = stride;
-    stride = stride * (padded && axis + 1 == shape.size() ? round_up(shape[axis], kPaddedElements) : shape[axis]);
+    stride = stride * (padded && axis + 1 == shape.size() ? round_up(shape[axis], row_multiple) : shape[axis]);
   }
   return placement;
 }

@@ -29,8 +29,9 @@ Shape without_trailing_units(Shape shape);
 /// A View that keeps a range of each axis, and the whole of the last.
 bool is_crop(Value value);
 
-/// Row-major, at the start of `buffer`. With `padded`, the last axis has room up to a multiple of `kPaddedElements`.
-Placement row_major_placement(int buffer, const Shape& shape, bool padded = false);
+/// Row-major, at the start of `buffer`. The last axis has room up to a multiple of `row_multiple`, and is padded unless
+/// that is 1.
+Placement row_major_placement(int buffer, const Shape& shape, int row_multiple = 1);
 /// Where the elements of `value` lie, if they lie at plain strides when `base`, which it is a view of, is at
 /// `placement`.
 std::optional<Placement> viewed_placement(Value value, Value base, const Placement& placement);

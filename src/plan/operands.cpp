@@ -78,11 +78,27 @@ bool is_normalised(Value value) {
   return false;
 }
 
+/// Whether it starts a short chain of maps that ends in codes.
+bool quantizes(Value value, const std::vector<Values>& users) {
+  constexpr int kMostSteps = 4;
+  for (int step = 0;
+       step < kMostSteps && value->is<prim::Map>() && !is_quantization(value) && users[value->id].size() == 1; ++step)
+    value = users[value->id][0];
+  return is_quantization(value);
+}
+
+/// Whether it scales integer sums. The factor may be far too small for a half.
+bool scales_sums(Value user) {
+  return user->is_map(MapOp::kMul) && std::ranges::any_of(user->inputs, [](Value input) {
+           return input->is_map(MapOp::kCast) && input->inputs[0].dtype() == DType::kInt32;
+         });
+}
+
 /// Whether it is the x of norm(x + f(x)) and comes from a norm too, as in BERT. It is rounded for f anyway, so the sum
 /// may read it so. The sum itself has no bound.
 bool is_between_norms(Value x, const std::vector<Values>& users, const std::vector<bool>& leads) {
   const auto multiplies = [&](Value user) {
-    return is_anchor(user) ||
+    return is_anchor(user) || quantizes(user, users) ||
            (user->is<prim::Reshape>() && leads[user->id] && std::ranges::any_of(users[user->id], is_anchor));
   };
   const auto adds_before_norm = [&](Value user) {
@@ -169,6 +185,11 @@ std::vector<bool> find_narrowable(const Graph& graph, const std::vector<Values>&
           leads[node->id] = false;
         continue;
       }
+      // Codes have fewer bits than a half.
+      if (is_quantization(user)) {
+        is_operand[node->id] = false;
+        continue;
+      }
       const bool is_box = user->is<prim::RoiAlign>() && user->inputs[prim::RoiAlign::kBoxes] == value;
       if (!leads[user->id] || magnifies_rounding(*user) || is_box) leads[node->id] = false;
       const bool moves = user->is<prim::View, prim::Reshape, prim::Pad, prim::Concat, prim::Stored>();
@@ -178,6 +199,8 @@ std::vector<bool> find_narrowable(const Graph& graph, const std::vector<Values>&
     const auto* reduce = node->as<prim::Reduce>();
     if (reduce != nullptr && reduce->op == MapOp::kAdd && reduce->windowed && node->inputs[0]->is<prim::View>())
       continue;
+    const auto is_scaled = [&](Value user) { return scales_sums(user) && user.size() != value.size(); };
+    if (std::ranges::any_of(users[node->id], is_scaled)) continue;
     narrowable[node->id] =
         is_narrow_stream ||
         (leads[node->id] && (is_operand[node->id] || (is_activation[node->id] && !is_sum[node->id])));

@@ -88,8 +88,9 @@ class Placer {
 
   Placement new_buffer(Value value, DType dtype, Buffer::Home home, bool padded, int index = 0) {
     Shape room = value.shape();
-    if (padded) room.back() = round_up(room.back(), kPaddedElements);
-    return row_major_placement(add_buffer(dtype, product(room), home, index), value.shape(), padded);
+    if (padded) room.back() = round_up(room.back(), padded_elements(dtype));
+    return row_major_placement(add_buffer(dtype, product(room), home, index), value.shape(),
+                               padded ? padded_elements(dtype) : 1);
   }
 
   /// `value` must come to lie at `copy.to`: written there by its own kernel if it has one and `in_place`, or else
@@ -286,7 +287,11 @@ class Placer {
     for (const Copy& copy : late_copies_[value->id]) add_copy(value, copy);
     if (role.by_parts) value->is<prim::Concat>() ? place_parts(value) : pass_homes_on(value);
     if (value->is<prim::Scatter>()) place_scatter(value);
-    if (role.kernel >= 0) plan_.kernels[role.kernel].stores = homes;
+    if (role.kernel < 0) return;
+    // A kernel's codes are settled before its root.
+    Kernel& kernel = plan_.kernels[role.kernel];
+    kernel.stores.insert(kernel.stores.begin(), homes.begin(), homes.end());
+    if (value == kernel.codes) kernel.stores_of_codes = static_cast<int>(homes.size());
   }
 
   Plan& plan_;

@@ -15,7 +15,7 @@ namespace steppe {
 /// Every buffer starts at a multiple of this many bytes on a GPU.
 constexpr int kBufferAlignment = 16;
 /// A padded row has room for a multiple of this many elements.
-constexpr int kPaddedElements = 8;
+inline int padded_elements(DType dtype) { return size_of(dtype) == 1 ? 16 : 8; }
 
 struct Buffer {
   enum class Home : std::uint8_t {
@@ -40,7 +40,7 @@ struct Placement {
   int buffer = 0;
   Expr offset;
   std::vector<Expr> strides;
-  /// The last axis is followed by unused room, up to a multiple of `kPaddedElements`.
+  /// The last axis is followed by unused room, up to a multiple of `padded_elements`.
   bool padded = false;
   /// A scatter or a loop will overwrite it, so nothing else may read it there.
   bool is_transient = false;
@@ -67,7 +67,11 @@ struct Kernel {
   /// For each input of an anchor, its elements in memory, where the kernel needs them at plain strides. On the CPU both
   /// inputs of a Conv or MatMul have one, and so does the result: dense, row-major and in the node's type.
   std::vector<std::optional<Placement>> operands;
+  /// On a GPU, a second result: the root in 8 bits, where other kernels read its floats too.
+  Value codes;
+  /// The last `stores_of_codes` of them take `codes`.
   std::vector<Placement> stores;
+  int stores_of_codes = 0;
   /// The nodes that it computes.
   Values members;
   /// The ONNX nodes that it covers.

@@ -249,7 +249,7 @@ Register ProgramWriter::apply(MapOp op, std::vector<Register> operands) {
     if (operands[0] == kAlways || operands[1] == operands[2]) return operands[1];
     if (const auto known = constant_in(operands[0])) return operands[*known != 0 ? 1 : 2];
   }
-  Instruction instruction{Code::kApply, compares(op) ? DType::kBool : type_of(operands.back()), op};
+  Instruction instruction{Code::kApply, result_type(op, type_of(operands.back())), op};
   instruction.operands = std::move(operands);
   return add(std::move(instruction));
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "ir/plain_views.h"
 #include "ir/stored_order.h"
 #include "plan/column_pairs.h"
 #include "plan/indexing.h"
@@ -38,6 +39,7 @@ class Grower {
     Value last_view;
     ColumnPairs pairs(head);
     bool is_widened = false;
+    bool is_dequantized = false;
     while (!frontier.empty() && taken.size() < limit) {
       const Value next(&graph_.nodes[frontier.extract(frontier.begin()).value()]);
       if (next != head && !fits(next, head, last_view, pairs)) break;
@@ -50,7 +52,9 @@ class Grower {
       }
       taken.push_back(next);
       is_widened = widens_in_vain(next) || (is_widened && is_rearrangement(next));
-      if (unread.empty() && !is_widened) whole = taken.size();
+      is_dequantized = !is_byte(next.dtype()) && !must_be_stored(next) &&
+                       (widens_codes(next) || (is_dequantized && is_left_to_readers(next)));
+      if (unread.empty() && !is_widened && !is_dequantized) whole = taken.size();
       unread[next] = readers_[next->id];
       for (const Value user : users_[next->id]) frontier.insert(user->id);
     }
@@ -65,6 +69,23 @@ class Grower {
     return kernel;
   }
 
+  /// Gives the kernel a quantisation of its root, if one of the root's several readers starts one.
+  void take_codes(Kernel& kernel) {
+    const Value root = kernel.root;
+    for (Value next : users_[root->id]) {
+      Values chain;
+      for (Value last = root; next && quantizes_further(next, last); last = next, next = only_user(next)) {
+        chain.push_back(next);
+        if (!is_quantization(next)) continue;
+        if (!runs_straight(root, next)) break;
+        for (const Value member : chain) claimed_[member->id] = true;
+        kernel.members.insert(kernel.members.end(), chain.begin(), chain.end());
+        kernel.codes = next;
+        return;
+      }
+    }
+  }
+
  private:
   struct ById {
     bool operator()(Value a, Value b) const { return a->id < b->id; }
@@ -74,6 +95,37 @@ class Grower {
   bool widens_in_vain(Value value) const {
     return value->is_map(MapOp::kCast) && value.dtype() == DType::kFloat32 && is_half(value->inputs[0].dtype()) &&
            !must_be_stored(value);
+  }
+
+  static bool widens_codes(Value value) {
+    return (value->is_map(MapOp::kCast) || value->is_map(MapOp::kFromFloat8)) &&
+           is_quantization(base_of(value->inputs[0]));
+  }
+
+  /// Whether readers could do this step of a dequantisation as they load the codes. A norm adds its residual itself.
+  bool is_left_to_readers(Value value) const {
+    const bool is_linear = value->is_map(MapOp::kAdd) || value->is_map(MapOp::kSub) || value->is_map(MapOp::kMul);
+    if (!is_linear) return value->is_map(MapOp::kCast) || is_rearrangement(value);
+    const Values& users = users_[value->id];
+    return std::ranges::any_of(value->inputs, [](Value input) { return input->is_constant; }) ||
+           (users.size() == 2 && users[0]->is<prim::Reduce>());
+  }
+
+  Value only_user(Value value) const {
+    return readers_[value->id] == 1 && !users_[value->id].empty() ? users_[value->id][0] : Value();
+  }
+
+  /// Whether it is a map of `last` and constants alone.
+  bool quantizes_further(Value next, Value last) const {
+    return next->is<prim::Map>() && !is_claimed(next) && next.shape() == last.shape() &&
+           std::ranges::all_of(next->inputs, [&](Value input) { return input == last || input->is_constant; });
+  }
+
+  /// Whether the host decides nothing between the two, so that the later's place is known at the earlier.
+  bool runs_straight(Value first, Value last) const {
+    return std::none_of(graph_.nodes.begin() + first->id, graph_.nodes.begin() + last->id, [](const Node& node) {
+      return node.is_marker() || node.is<prim::Readback>() || node.defined_count() >= 0;
+    });
   }
 
   bool must_be_stored(Value value) const {
@@ -168,6 +220,9 @@ std::vector<Kernel> grow_regions(const Graph& graph, const std::vector<Values>& 
   for (const Value head : anchors) {
     InterruptCheck::poll();
     if (!grower.is_claimed(head)) kernels.push_back(grower.grow(head, target.is_gpu() ? kMaxRegionNodes : 1));
+  }
+  for (Kernel& kernel : kernels) {
+    if (target.is_gpu() && is_float(kernel.root.dtype()) && !kernel.root->is_constant) grower.take_codes(kernel);
   }
   for (const Value head : specials)
     kernels.push_back(grower.grow(head, target.is_gpu() && is_streaming(head) ? kMaxRegionNodes : 1));

@@ -1,7 +1,6 @@
 #include "steppe/explain.h"
 
 #include <algorithm>
-#include <array>
 #include <set>
 #include <utility>
 
@@ -97,17 +96,15 @@ bool sums_products(const Plan& plan, Value value) {
   if (!value->is<prim::Reduce>()) return false;
   Value terms = value->inputs[0];
   while (terms->is<prim::View, prim::Reshape, prim::Pad>() || terms->is_map(MapOp::kCast)) terms = terms->inputs[0];
-  return terms->is_map(MapOp::kMul) && std::ranges::any_of(value->sources, [&](int source) {
-           const std::string& op_type = plan.graph->sources[source].op_type;
-           return std::ranges::any_of(std::array{"Conv", "MatMul", "Gemm", "Einsum"},
-                                      [&](const char* word) { return op_type.find(word) != std::string::npos; });
-         });
+  return terms->is_map(MapOp::kMul) &&
+         std::ranges::any_of(value->sources, [&](int source) { return names_product(plan.graph->sources[source]); });
 }
 
 bool misses_tensor_cores(const Plan& plan, const Kernel& kernel) {
   if (!plan.target.is_gpu() || kernel.copies) return false;
   if (kernel.kind != Kernel::Kind::kAnchor)
     return std::ranges::any_of(kernel.members, [&](Value member) { return sums_products(plan, member); });
+  if (byte_product_of(*kernel.head)) return false;
   if (const auto* layer = kernel.head->as<prim::Depthwise>(); layer != nullptr && !layer->conv) return true;
   const Precision precision = plan.target.precision_of(kernel.head->sources);
   return !cuda::card_of(plan.target).operand(kernel.head.dtype(), precision).uses_tensor_cores();
@@ -200,6 +197,8 @@ Explanation explain(const Model& model, const ExplainOptions& options) {
   list_steps(plan, listing, feed.tensors, explanation);
   for (const auto& [source, reason] : plan.graph->unfused_attention)
     explanation.unfused_attention.push_back({nodes_of(plan, {source}).front(), reason});
+  for (const auto& [source, reason] : plan.graph->float_layers)
+    explanation.float_layers.push_back({nodes_of(plan, {source}).front(), reason});
   const auto turns = [](const Step& next) { return std::holds_alternative<step::Turn>(next.action); };
   explanation.is_one_graph = target.is_gpu() && explanation.readbacks.empty() &&
                              std::ranges::none_of(plan.steps, turns) &&

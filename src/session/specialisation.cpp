@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "base/interrupt.h"
+#include "cpu/executable.h"
 #include "onnx/model.h"
 #include "passes/exact_products.h"
 #include "passes/passes.h"
@@ -37,6 +38,7 @@ Plan specialise(const onnx::Model& model, const onnx::Assumptions& assumptions, 
   with_wrapped_interrupts([&] { graph = import_tied_if_possible(model, assumptions); });
   Target own = target;
   own.may_assume = assumptions.regular_shapes;
+  own.saturates_byte_pairs = !target.is_gpu() && cpu::saturates_byte_pairs();
   own.source_precisions = source_precisions(model, *graph, target);
   keep_coordinates_exact(*graph, own);
   return make_plan(optimize(std::move(graph), own), own);

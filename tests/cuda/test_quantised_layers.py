@@ -20,6 +20,25 @@ def expected_of(x, scale, zero_point):
     return (np.clip(np.rint(x / scale) + zero_point, -128, 127) - zero_point) * scale
 
 
+def with_long_epilogue(weight):
+    """The product is of floats, so its two quantisations keep the file's own arithmetic."""
+    call = requantised(op("Add", requantised(op("MatMul", "x", weight), 0.25, 3), "residual"), 0.5, -100)
+    return model_of([call], {"x": (np.float32, ["m", 40]), "residual": (np.float32, ["m", 200])}, 21)[0]
+
+
+def compiled_sources(model, folder):
+    folder.mkdir()
+    onnx.save(model, folder / "model.onnx")
+    result = run_program("compile", folder / "model.onnx", "--target", "sm_90", "--cache", folder / "cache")
+    assert result.returncode == 0, result.stderr
+    return {source.read_text() for source in (folder / "cache").glob("*.cu")}
+
+
+def test_a_long_epilogue_is_a_loop(tmp_path):
+    model = with_long_epilogue(RANDOM.standard_normal((40, 200), np.float32))
+    assert any("is_long" in source for source in compiled_sources(model, tmp_path / "long"))
+
+
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
 def test_a_long_epilogue_finishes_each_column_of_each_tile(gpu, precision, monkeypatch):
     if is_emulated(gpu) and gpu not in ("cuda:0", "cuda:1"):
@@ -27,8 +46,7 @@ def test_a_long_epilogue_finishes_each_column_of_each_tile(gpu, precision, monke
     weight, x, residual = (
         RANDOM.integers(-2, 3, shape).astype(np.float32) for shape in [(40, 200), (70, 40), (70, 200)]
     )
-    call = requantised(op("Add", requantised(op("MatMul", "x", weight), 0.25, 3), "residual"), 0.5, -100)
-    model, _ = model_of([call], {"x": (np.float32, ["m", 40]), "residual": (np.float32, ["m", 200])}, 21)
+    model = with_long_epilogue(weight)
     expected = expected_of(expected_of(x @ weight, 0.25, 3) + residual, 0.5, -100)
     monkeypatch.setenv("STEPPE_TILE", "0")
     session = open_session(model, gpu, precision)
@@ -54,12 +72,8 @@ def test_layers_that_differ_in_their_scales_share_their_kernels(tmp_path):
         for layer in range(layers):
             weight = op("DequantizeLinear", RANDOM.integers(-99, 99, (96, 96), np.int8), f32(0.013 * (layer + 1)))
             x = requantised(op("MatMul", x, weight), 0.17 * (layer + 1), layer + 1)
-        onnx.save(model_of([x], {"x": (np.float32, ["m", 96])}, 21)[0], tmp_path / "model.onnx")
-        cache = tmp_path / f"cache{layers}"
-        result = run_program("compile", tmp_path / "model.onnx", "--target", "sm_90", "--cache", cache)
-        assert result.returncode == 0, result.stderr
-        return {source.read_text() for source in cache.glob("*.cu")}
+        return compiled_sources(model_of([x], {"x": (np.float32, ["m", 96])}, 21)[0], tmp_path / str(layers))
 
-    sources = sources_of(2)
-    assert sources_of(5) == sources
-    assert any("is_long" in source for source in sources)
+    sources = sources_of(3)
+    assert sources_of(6) == sources
+    assert not any("is_long" in source for source in sources)

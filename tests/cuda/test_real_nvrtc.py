@@ -2,6 +2,8 @@
 
 import re
 
+import ml_dtypes
+import numpy as np
 import onnx
 import pytest
 
@@ -10,6 +12,7 @@ from operator_cases import model_of, noise, op
 from support import ROOT, model_from_text, run_program
 
 KERNELS = ROOT / "src/cuda/kernels"
+FLOAT8 = ml_dtypes.float8_e4m3fn
 EVERY_KIND = """
 g (float[1,16,12,12] image, float[2,72,32] tokens, float[1,40,4] boxes, float[1,1,40] scores, float[L] many,
    float[M,136] memory, float[M,20,4] few_tokens) =>
@@ -148,3 +151,35 @@ def test_each_form_of_the_depthwise_kernel_is_compiled(chip, precision, tmp_path
     sources = "\n".join(source.read_text() for source in (tmp_path / "cache").rglob("*.cu"))
     assert (sources.count("ConvolvedInner"), sources.count("CopiedInner")) == (2, 1)
     assert {file.name for file in KERNELS.rglob("depthwise*.cuh")} <= included_by(sources)
+
+
+@pytest.mark.parametrize(
+    ("chip", "zero_point"), [(75, np.uint8), (86, np.int8), (89, FLOAT8), (90, np.uint8), (90, FLOAT8), (120, FLOAT8)]
+)
+def test_8_bit_kernels_are_compiled_and_spill_nothing(chip, zero_point, tmp_path):
+    model = model_from_text(
+        """g (float[64,28,28,128] x) => (y) <float scale = {0.1}> {
+        planes = Transpose<perm=[0,3,1,2]>(x)
+        codes = QuantizeLinear(planes, scale, zero)
+        rounded = DequantizeLinear(codes, scale, zero)
+        weight = DequantizeLinear<axis=0>(filters, scales)
+        sums = Conv<pads=[1,1,1,1]>(rounded, weight, scales)
+        totals = Add(sums, rounded)
+        steps = QuantizeLinear(totals, scale, zero)
+        results = DequantizeLinear(steps, scale, zero)
+        y = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(results)
+    }""",
+        21,
+        {
+            "zero": np.zeros((), zero_point),
+            "filters": (20 * noise(128, 128, 3, 3)).astype(FLOAT8 if zero_point is FLOAT8 else np.int8),
+            "scales": abs(noise(128)),
+        },
+    )
+    onnx.save(model, tmp_path / "model.onnx")
+    verbose = {"STEPPE_NVRTC": "", "STEPPE_NVRTC_FLAGS": "--ptxas-options=-v", "STEPPE_CACHE_DIR": str(tmp_path)}
+    result = run_program("explain", tmp_path / "model.onnx", "--target", f"sm_{chip}", "--compile", env=verbose)
+    assert result.returncode == 0, result.stderr
+    assert any(re.search(r"Config<OperandType::k\w+8,", source.read_text()) for source in tmp_path.rglob("*.cu"))
+    logs = "".join(log.read_text() for log in tmp_path.rglob("*.log"))
+    assert set(re.findall(r"(\d+) bytes spill stores", logs)) == {"0"}

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -16,7 +17,30 @@ SCORES = op("MatMul", HALVES, op("Transpose", HALVES, perm=[0, 1, 3, 2]))
 CAUSAL = np.triu(np.full((300, 300), -np.inf, np.float16), 1)
 PLANES = op("Transpose", "x", perm=[0, 3, 1, 2])
 PACKED = op("DequantizeLinear", (20 * noise(896, 2048)).astype(np.int8), np.array(0.01, np.float32))
+BYTES = op("QuantizeLinear", "x", np.array(0.02, np.float32), np.array(0, np.uint8))
+FLOAT8 = op("Cast", op("Cast", "x", to=onnx.TensorProto.FLOAT8E4M3FN), to=onnx.TensorProto.FLOAT)
+
+
+def codes(*shape):
+    return (20 * noise(*shape)).astype(np.int8)
+
+
+def requantised(sums):
+    floats = op("Cast", sums, to=onnx.TensorProto.FLOAT)
+    return op("QuantizeLinear", floats, np.array(99, np.float32), np.array(0, np.uint8))
+
+
 CASES = {
+    "integers split along K": (op("MatMulInteger", BYTES, codes(8192, 40)), [19, 8192]),
+    "large tiles that give codes": (requantised(op("MatMulInteger", BYTES, codes(768, 760))), [8500, 768]),
+    "a quantised stem": (
+        requantised(op("ConvInteger", BYTES, codes(64, 3, 7, 7), strides=[2, 2], pads=[3] * 4)),
+        [2, 3, 61, 70],
+    ),
+    "float8 sums that are promoted": (
+        op("MatMul", FLOAT8, op("Cast", noise(4608, 256).astype(ml_dtypes.float8_e4m3fn), to=onnx.TensorProto.FLOAT)),
+        [1000, 4608],
+    ),
     "a cluster that refills its stages": (op("MatMul", "x", noise(8192, 32)), [19, 8192]),
     "a few rows that refill their stages": (op("MatMul", "x", noise(8192, 32)), [3, 8192]),
     "a norm in a skinny product": (op("MatMul", op("LayerNormalization", "x", noise(896)), noise(896, 128)), [2, 896]),

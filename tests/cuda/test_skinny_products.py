@@ -127,14 +127,14 @@ def test_a_quantised_table_stays_packed():
     assert steppe.explain(model, target="sm_80")["weight_bytes"] <= 1.2 * len(model)
 
 
-def test_quantised_activations_keep_the_kernels_of_floats():
+def test_quantised_activations_multiply_their_codes():
     model = model_from_text(
         """g (float[M,128] x) => (y) <float scale = {0.1}> {
             steps = QuantizeLinear(x, scale)  rounded = DequantizeLinear(steps, scale)
             w = DequantizeLinear(codes, scale)  y = MatMul(rounded, w) }""",
         initializers={"codes": random_array((128, 128), np.int8)},
     )
-    assert details(model)[-1] == "tf32 wgmma"
+    assert details(model)[-1] == "uint8 wgmma"
 
 
 NORMS = {

@@ -1,18 +1,27 @@
 // The tensor cores: ldmatrix, mma.sync and wgmma.
 #include <bit>
+#include <cmath>
 #include <cstring>
 
 #include "access.h"
 #include "base/dtype.h"
+#include "ir/scalar_math.h"
 #include "sync.h"
 
 namespace steppe::host_gpu {
 namespace {
 
 constexpr int kMostColumns = 256;
-/// Each instruction covers 32 bytes of the reduction axis: 8 words, of one or two elements.
+/// Each instruction covers 32 bytes of the reduction axis: 8 words, of one, two or four elements.
 constexpr int kWords = 8;
-constexpr int kMostDepth = 16;
+constexpr int kHalfDepth = 16;
+constexpr int kMostDepth = 32;
+
+constexpr bool is_integer(Operand type) { return type == Operand::kInt8 || type == Operand::kUint8; }
+constexpr int depth_of(Operand type) {
+  return type == Operand::kTf32 ? kWords : is_integer(type) || type == Operand::kFloat8 ? kMostDepth : kHalfDepth;
+}
+constexpr Operand type_of_b(Operand type) { return is_integer(type) ? Operand::kInt8 : type; }
 
 const float* half_table() {
   static const float* const table = [] {
@@ -29,6 +38,14 @@ struct Unpacked {
   void set(Operand type, const float* halves, int word, int position, unsigned bits) {
     if (type == Operand::kTf32) {
       values[word][position] = std::bit_cast<float>(bits & ~0x1fffU);
+    } else if (depth_of(type) == kMostDepth) {
+      for (int i = 0; i < 4; ++i) {
+        const auto code = static_cast<std::uint8_t>(bits >> 8 * i);
+        values[word + i * kWords][position] = type == Operand::kFloat8 ? math::from_float8(code)
+                                              : type == Operand::kInt8
+                                                  ? static_cast<float>(static_cast<std::int8_t>(code))
+                                                  : static_cast<float>(code);
+      }
     } else if (type == Operand::kBfloat16) {
       values[word][position] = bfloat16_to_float(bits & 0xffff);
       values[word + kWords][position] = bfloat16_to_float(bits >> 16);
@@ -40,13 +57,14 @@ struct Unpacked {
   float values[kMostDepth][kWidth];
 };
 
-/// Rows `row` and `row + 8` by 8 columns: what four neighbouring lanes hold of the sums.
+/// Rows `row` and `row + 8` by 8 columns: what four neighbouring lanes hold of the sums. A float holds 32 products of
+/// integers exactly.
 struct Patch {
   template <int kRows, int kColumns>
   Patch(Operand type, const Unpacked<kRows>& a, int row, const Unpacked<kColumns>& b, int column) {
     using Four = float __attribute__((vector_size(16)));
     Four sums[2][2] = {};
-    for (int k = 0; k < (type == Operand::kTf32 ? kWords : kMostDepth); ++k) {
+    for (int k = 0; k < depth_of(type); ++k) {
       Four left;
       Four right;
       std::memcpy(&left, &b.values[k][column], sizeof(Four));
@@ -59,15 +77,39 @@ struct Patch {
     std::memcpy(values, sums, sizeof(values));
   }
 
-  void add_to(float* sums, int lane) const {
-    for (int half = 0; half < 2; ++half) {
-      sums[2 * half] += values[half][lane % 4 * 2];
-      sums[2 * half + 1] += values[half][lane % 4 * 2 + 1];
+  /// To the four sums from `first` on.
+  void add_to(Operand type, void* sums, int first, int lane) const {
+    for (int i = 0; i < 4; ++i) {
+      const float value = values[i / 2][lane % 4 * 2 + i % 2];
+      if (is_integer(type)) {
+        static_cast<unsigned*>(sums)[first + i] += static_cast<int>(value);
+      } else {
+        static_cast<float*>(sums)[first + i] += value;
+      }
     }
   }
 
   float values[2][8];
 };
+
+/// wgmma adds products of float8 with 14 significant bits: it aligns all terms to the largest, and truncates each of
+/// them and their sum.
+float add_truncating(float sum, const Unpacked<64>& a, int row, const Unpacked<kMostColumns>& b, int column) {
+  constexpr int kFractionBits = 13;
+  float terms[kMostDepth];
+  float largest = std::abs(sum);
+  for (int k = 0; k < kMostDepth; ++k) {
+    terms[k] = a.values[k][row] * b.values[k][column];
+    if (std::isnan(terms[k])) return terms[k];
+    largest = std::max(largest, std::abs(terms[k]));
+  }
+  if (largest == 0 || std::isnan(sum)) return sum;
+  const float per_unit = std::ldexp(1.F, kFractionBits - std::ilogb(largest));
+  auto units = static_cast<int>(sum * per_unit);
+  for (const float term : terms) units += static_cast<int>(term * per_unit);
+  return std::bit_cast<float>(std::bit_cast<unsigned>(static_cast<float>(units) / per_unit) &
+                              ~0U << (23 - kFractionBits));
+}
 
 struct FragmentLoad {
   unsigned* fragments;
@@ -90,24 +132,26 @@ void load_for_warp(const Lanes& lanes) {
 }
 
 struct WarpMma {
-  float* sums;
+  Operand type;
+  void* sums;
   const unsigned* a;
   unsigned b[2];
 };
 
-template <Operand kType>
 void multiply_for_warp(const Lanes& lanes) {
+  const Operand type = static_cast<const WarpMma*>(lanes[0])->type;
   const float* halves = half_table();
   Unpacked<16> a;
   Unpacked<8> b;
   for (int lane = 0; lane < kWarpSize; ++lane) {
     const auto& mine = *static_cast<const WarpMma*>(lanes[lane]);
-    for (int i = 0; i < 4; ++i) a.set(kType, halves, lane % 4 + i / 2 * 4, lane / 4 + i % 2 * 8, mine.a[i]);
-    for (int i = 0; i < 2; ++i) b.set(kType, halves, lane % 4 + i * 4, lane / 4, mine.b[i]);
+    for (int i = 0; i < 4; ++i) a.set(type, halves, lane % 4 + i / 2 * 4, lane / 4 + i % 2 * 8, mine.a[i]);
+    for (int i = 0; i < 2; ++i) b.set(type_of_b(type), halves, lane % 4 + i * 4, lane / 4, mine.b[i]);
   }
   for (int row = 0; row < 8; ++row) {
-    const Patch patch(kType, a, row, b, 0);
-    for (int lane = 4 * row; lane < 4 * row + 4; ++lane) patch.add_to(static_cast<WarpMma*>(lanes[lane])->sums, lane);
+    const Patch patch(type, a, row, b, 0);
+    for (int lane = 4 * row; lane < 4 * row + 4; ++lane)
+      patch.add_to(type, static_cast<WarpMma*>(lanes[lane])->sums, 0, lane);
   }
 }
 
@@ -139,8 +183,8 @@ void read_n_major(Operand type, std::uint64_t descriptor, int count, Unpacked<kM
   const unsigned start = this_block().rank << 24 | field(0);
   const float* halves = half_table();
   for (int column = 0; column < count; column += 8) {
-    std::uint16_t rows[kMostDepth][8];
-    for (int k = 0; k < kMostDepth; ++k) {
+    std::uint16_t rows[kHalfDepth][8];
+    for (int k = 0; k < kHalfDepth; ++k) {
       const unsigned address =
           swizzle(start + column / 64 * field(16) + k / 8 * field(32) + k % 8 * 128 + column % 64 * 2, 128);
       std::memcpy(rows[k], shared_range(address, 16, 16, "a wgmma's read"), 16);
@@ -177,10 +221,10 @@ void multiply_for_group(const Thread* threads, std::size_t index) {
   if (mma.a_fragment != nullptr && mma.type != Operand::kTf32) {
     read_n_major(mma.type, mma.b_descriptor, mma.columns, b);
   } else {
-    read_operand(mma.type, mma.b_descriptor, mma.columns, b);
+    read_operand(type_of_b(mma.type), mma.b_descriptor, mma.columns, b);
   }
   for (int first = 0; first < kWarpgroupSize; first += 4) {
-    float* sums[4];
+    void* sums[4];
     for (int i = 0; i < 4; ++i) {
       const std::vector<PendingMma>& theirs = threads[first + i].mmas;
       if (index >= theirs.size() || theirs[index].mma.a_descriptor != mma.a_descriptor ||
@@ -188,11 +232,19 @@ void multiply_for_group(const Thread* threads, std::size_t index) {
         fault("threads {} and {} disagree about a wgmma", threads[0].index, threads[first + i].index);
       }
       sums[i] = theirs[index].mma.sums;
-      if (!mma.accumulates) std::fill_n(sums[i], mma.columns / 2, 0.0F);
+      if (!mma.accumulates) std::memset(sums[i], 0, mma.columns / 2 * sizeof(float));
     }
+    const int row = first / kWarpSize * 16 + first % kWarpSize / 4;
     for (int column = 0; column < mma.columns; column += 8) {
-      const Patch patch(mma.type, a, first / kWarpSize * 16 + first % kWarpSize / 4, b, column);
-      for (int i = 0; i < 4; ++i) patch.add_to(sums[i] + column / 2, i);
+      if (mma.type == Operand::kFloat8) {
+        for (int i = 0; i < 16; ++i) {
+          float& sum = static_cast<float*>(sums[i / 4])[column / 2 + i % 4];
+          sum = add_truncating(sum, a, row + i % 4 / 2 * 8, b, column + i / 4 * 2 + i % 2);
+        }
+        continue;
+      }
+      const Patch patch(mma.type, a, row, b, column);
+      for (int i = 0; i < 4; ++i) patch.add_to(mma.type, sums[i], column / 2, i);
     }
   }
 }
@@ -208,13 +260,11 @@ void load_fragments(unsigned* fragments, const void* row, bool transposed) {
   meet_whole_warp("at an ldmatrix", &load, transposed ? load_for_warp<true> : load_for_warp<false>);
 }
 
-void warp_mma(Operand type, float* sums, const unsigned* a, unsigned b0, unsigned b1) {
-  if (type != Operand::kHalf) require_capability(80, "tf32 or bfloat16");
-  WarpMma mma{sums, a, {b0, b1}};
-  meet_whole_warp("at an mma", &mma,
-                  type == Operand::kTf32   ? multiply_for_warp<Operand::kTf32>
-                  : type == Operand::kHalf ? multiply_for_warp<Operand::kHalf>
-                                           : multiply_for_warp<Operand::kBfloat16>);
+void warp_mma(Operand type, void* sums, const unsigned* a, unsigned b0, unsigned b1) {
+  if (type == Operand::kTf32 || type == Operand::kBfloat16) require_capability(80, "tf32 or bfloat16");
+  if (type == Operand::kFloat8) require_capability(89, "float8");
+  WarpMma mma{type, sums, a, {b0, b1}};
+  meet_whole_warp("at an mma", &mma, multiply_for_warp);
 }
 
 void fence_group_mma() { this_thread().has_fenced_mma = true; }

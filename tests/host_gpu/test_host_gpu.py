@@ -19,8 +19,9 @@ extern "C" __global__ __launch_bounds__(256) void kernel(const Parameter p) {{
   {}
 }}
 """
-OPERAND_TYPES = ROOT / "src/cuda/kernels/operand_types.cuh"
-HEADER = [byref(c_char_p(text)) for text in (OPERAND_TYPES.read_bytes(), OPERAND_TYPES.name.encode())]
+HEADERS = [ROOT / "src/cuda/kernels/operand_types.cuh", ROOT / "src/ir/scalar_math.h"]
+TEXTS = (c_char_p * len(HEADERS))(*(header.read_bytes() for header in HEADERS))
+NAMES = (c_char_p * len(HEADERS))(*(header.name.encode() for header in HEADERS))
 SHARED_BYTES = 16384
 CLUSTER, OVERLAP = 4, 6
 
@@ -74,7 +75,9 @@ class Emulator:
         self.map = aligned.tobytes()
 
     def launch(self, body, source, result, threads=128, blocks=2, attribute=None):
-        program = self.make("nvrtcCreateProgram", KERNEL.format(body).encode(), b"kernel.cu", 1, *HEADER)
+        program = self.make(
+            "nvrtcCreateProgram", KERNEL.format(body).encode(), b"kernel.cu", len(HEADERS), TEXTS, NAMES
+        )
         self.call("nvrtcCompileProgram", program, 1, byref(c_char_p(b"-arch=sm_90a")))
         image = ctypes.create_string_buffer(1 << 16)
         self.call("nvrtcGetCUBIN", program, image)

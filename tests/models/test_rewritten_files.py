@@ -16,6 +16,7 @@ import steppe
 import support
 from bench import agree, public_models, zoo
 from bench.optimum import optimised_bert
+from bench.quantized.files import to_int8
 from examples import classify
 
 pytestmark = pytest.mark.large
@@ -89,6 +90,38 @@ def test_a_resnet_of_quantised_operators(device):
     assert {"QLinearAdd", "QLinearGlobalAveragePool", "QGemm"} <= operators_of(model)
     # A rounding that falls the other way moves a probability by a whole step of 1/256.
     assert distance(model, feed, device) <= 1e-2
+
+
+def quantised(model, form, calibration, folder):
+    onnx.save(model, folder / "float.onnx")
+    to_int8(folder / "float.onnx", folder / "model.onnx", form, calibration)
+    return onnx.load(folder / "model.onnx")
+
+
+def as_near_as_onnxruntime(model, original, feed, device):
+    """Returns both engines' outputs. With no rewrites, ONNX Runtime runs QDQ in floats, which cannot saturate."""
+    plan = steppe.explain(model.SerializeToString(), target="sm_90", precision="fp16")
+    assert plan["float_layers"] == plan["unfused_attention"] == []
+    exact = zoo.reference_session(original.SerializeToString()).run(None, feed)
+    got, expected = support.run(model, feed, device, "tf32"), support.onnxruntime_outputs(model, feed)
+    assert agree.relative_error(got, exact) <= 1.25 * agree.relative_error(expected, exact)
+    return got, expected
+
+
+@pytest.mark.parametrize("form", ["qdq", "dynamic"])
+def test_an_int8_resnet_gives_onnxruntimes_classes(device, form, tmp_path):
+    picture = classify.prepare(classify.PICTURE)
+    feed = {"image": np.concatenate([picture, picture[..., ::-1], np.roll(picture, 24, 2), picture * 0.7])}
+    original = public_model("timm_resnet18")
+    got, expected = as_near_as_onnxruntime(quantised(original, form, feed, tmp_path), original, feed, device)
+    np.testing.assert_array_equal(got[0].argmax(-1), expected[0].argmax(-1))
+
+
+@pytest.mark.parametrize("form", ["qdq", "qoperator", "dynamic"])
+def test_an_int8_minilm_is_as_near_to_the_float_model_as_in_onnxruntime(device, form, tmp_path):
+    original = onnx.version_converter.convert_version(public_model("minilm"), 13)  # For a scale for each channel.
+    feed = dict(zip([x.name for x in original.graph.input], fetched(public_models.sentences, 2, 24), strict=True))
+    as_near_as_onnxruntime(quantised(original, form, feed, tmp_path), original, feed, device)
 
 
 def test_ddddocr_reads_what_onnxruntime_reads(device):

@@ -6,34 +6,38 @@
 namespace steppe::cuda {
 namespace {
 
-std::optional<double> number_in(const Instruction& instruction) {
-  const bool is_number = instruction.code == Instruction::Code::kConstant && instruction.type == DType::kFloat32;
-  return is_number ? std::optional(as_double(instruction.immediate)) : std::nullopt;
-}
-
 /// The constant that `x` is multiplied by to give `scaled`, or 0.
-double scale_of(const Program& program, Register x, const Instruction& scaled) {
+double scale_of(const Program& program, const Signature& signature, Register x, const Instruction& scaled) {
   const bool divides = applies(scaled, MapOp::kDiv);
   if (!divides && !applies(scaled, MapOp::kMul)) return 0;
   const int side = !divides && scaled.operands[1] == x ? 1 : 0;
-  const double number = number_in(program[scaled.operands[1 - side]]).value_or(0);
+  const double number = number_in(program[scaled.operands[1 - side]], signature).value_or(0);
   return scaled.operands[side] != x || number == 0 ? 0 : divides ? 1 / number : number;
 }
 
-std::optional<Gelu> from_factors(const Program& program, Register x, const Instruction& half, const Instruction& sum) {
-  if (number_in(half) != 0.5 || !applies(sum, MapOp::kAdd)) return std::nullopt;
-  const int one = number_in(program[sum.operands[0]]) == 1 ? 0 : 1;
+std::optional<Gelu> from_factors(const Program& program, const Signature& signature, Register x,
+                                 const Instruction& half, const Instruction& sum) {
+  if (number_in(half, signature) != 0.5 || !applies(sum, MapOp::kAdd)) return std::nullopt;
+  const int one = number_in(program[sum.operands[0]], signature) == 1 ? 0 : 1;
   const Instruction& step = program[sum.operands[1 - one]];
-  if (number_in(program[sum.operands[one]]) != 1) return std::nullopt;
+  if (number_in(program[sum.operands[one]], signature) != 1) return std::nullopt;
   if (applies(step, MapOp::kTanh)) return Gelu{x, MapOp::kTanh, step.operands[0]};
-  const double scale = applies(step, MapOp::kErf) ? scale_of(program, x, program[step.operands[0]]) : 0;
+  const double scale = applies(step, MapOp::kErf) ? scale_of(program, signature, x, program[step.operands[0]]) : 0;
   // The polynomial's error grows with x where the scale is small.
   return scale > 0.5 && scale < 2 ? std::optional(Gelu{x, MapOp::kErf, step.operands[0], scale}) : std::nullopt;
 }
 
 }  // namespace
 
-std::optional<Gelu> as_gelu(const Program& program, Register product) {
+std::optional<double> number_in(const Instruction& instruction, const Signature& signature) {
+  if (instruction.type != DType::kFloat32) return std::nullopt;
+  if (instruction.code == Instruction::Code::kConstant) return as_double(instruction.immediate);
+  if (instruction.code != Instruction::Code::kParameter) return std::nullopt;
+  const std::optional<Bits> bits = signature.parameters[instruction.immediate].value.constant();
+  return bits ? std::optional(as_double(*bits)) : std::nullopt;
+}
+
+std::optional<Gelu> as_gelu(const Program& program, const Signature& signature, Register product) {
   const Instruction& outer = program[product];
   for (int side = 0; side < 2 && applies(outer, MapOp::kMul); ++side) {
     const Instruction& inner = program[outer.operands[side]];
@@ -41,7 +45,8 @@ std::optional<Gelu> as_gelu(const Program& program, Register product) {
     std::array factors{inner.operands[0], inner.operands[1], outer.operands[1 - side]};
     std::ranges::sort(factors);
     do {
-      if (const auto gelu = from_factors(program, factors[0], program[factors[1]], program[factors[2]])) return gelu;
+      if (const auto gelu = from_factors(program, signature, factors[0], program[factors[1]], program[factors[2]]))
+        return gelu;
     } while (std::ranges::next_permutation(factors).found);
   }
   return std::nullopt;

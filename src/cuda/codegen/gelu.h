@@ -17,6 +17,9 @@ struct Gelu {
   double scale = 0;
 };
 
-std::optional<Gelu> as_gelu(const Program& program, Register product);
+/// The value of a float32 constant. In a quantised layer those are parameters.
+std::optional<double> number_in(const Instruction& instruction, const Signature& signature);
+
+std::optional<Gelu> as_gelu(const Program& program, const Signature& signature, Register product);
 
 }  // namespace steppe::cuda

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "cuda/codegen/gelu.h"
+#include "ir/byte_products.h"
 
 namespace steppe::cuda {
 namespace {
@@ -15,6 +16,10 @@ namespace {
 using Code = Instruction::Code;
 
 std::string name(Register value) { return fmt::format("r{}", value); }
+
+std::string word_at(const PackedCodes::Place& place) {
+  return fmt::format("v{}.words[{}]", place.vector, place.lane / PackedCodes::kCodesPerWord);
+}
 
 std::string literal(DType type, Bits bits) {
   const double number = as_double(bits);
@@ -39,6 +44,12 @@ bool is_inexact(const Instruction& instruction) {
   const MapOp op = instruction.op;
   return instruction.code == Code::kApply &&
          (op == MapOp::kExp || op == MapOp::kSigmoid || op == MapOp::kErf || op == MapOp::kTanh || op == MapOp::kSqrt);
+}
+
+/// Whether it is a layer's scale, which is a parameter, and has a size at which its reciprocal loses nothing.
+bool is_moderate_scale(const Instruction& instruction, const Signature& signature) {
+  const double value = instruction.code == Code::kParameter ? number_in(instruction, signature).value_or(0) : 0;
+  return value > 0x1p-60 && value < 0x1p20;
 }
 
 }  // namespace
@@ -69,8 +80,17 @@ bool stores_only_halves(const Plan& plan, const Kernel& kernel) {
                              [&](const Placement& store) { return size_of(plan.buffers[store.buffer].dtype) <= 2; });
 }
 
+bool stores_only_bytes(const Plan& plan, const Kernel& kernel) {
+  return std::ranges::all_of(kernel.stores,
+                             [&](const Placement& store) { return is_byte(plan.buffers[store.buffer].dtype); });
+}
+
 Printer::Printer(const Plan& plan, const Kernel& kernel, const Signature& signature, const Program& program)
-    : signature_(signature), program_(program), wide_indices_(plan.target.wide_indices), is_decisive_(program.size()) {
+    : signature_(signature),
+      program_(program),
+      codes_(program),
+      wide_indices_(plan.target.wide_indices),
+      is_decisive_(program.size()) {
   for (auto i = program.size(); i-- > 0;) {
     if (!is_decisive_[i] && !decides(program[i])) continue;
     for (const Register operand : program[i].operands) is_decisive_[operand] = true;
@@ -92,6 +112,8 @@ std::string Printer::application(MapOp op, Register at, const std::vector<std::s
     if (op == MapOp::kMin) function = "min_or_nan";
     if (op == MapOp::kMul && is_decisive_[at]) function = "__fmul_rn";  // Is never fused with a sum.
     if (op == MapOp::kDiv && is_quick) function = "quick_divide";
+    if (op == MapOp::kDiv && is_quick && is_moderate_scale(program_[program_[at].operands[1]], signature_))
+      function = "quick_divide_by_scale";
     if (op == MapOp::kExp && is_quick) function = "quick_exp";
     if (op == MapOp::kErf && is_quick) function = "quick_erf";
     if (op == MapOp::kSigmoid && is_quick) function = "quick_sigmoid";
@@ -137,16 +159,41 @@ std::string Printer::expression(Register at) const {
     default:
       if (const Instruction* quotient = rounded_quotient(at))
         return fmt::format("round_quotient(r{}, r{})", quotient->operands[0], quotient->operands[1]);
+      if (const auto decoded = decoding(at)) return *decoded;
       return quick_gelu(at).value_or(application(instruction.op, at, operands));
   }
 }
 
 std::optional<std::string> Printer::quick_gelu(Register at) const {
-  const auto gelu = may_approximate_ && !is_decisive_[at] ? as_gelu(program_, at) : std::nullopt;
+  const auto gelu = may_approximate_ && !is_decisive_[at] ? as_gelu(program_, signature_, at) : std::nullopt;
   if (!gelu) return std::nullopt;
   if (gelu->step == MapOp::kTanh) return fmt::format("quick_tanh_gelu(r{}, r{})", gelu->x, gelu->argument);
   if (!stores_halves_) return std::nullopt;
   return fmt::format("gelu_for_halves(r{}, {:.8e}F)", gelu->x, gelu->scale);
+}
+
+std::optional<std::string> Printer::decoding(Register at) const {
+  const Instruction& step = program_[at];
+  const bool is_float8 = applies(step, MapOp::kFromFloat8);
+  if (!is_float8 && (!applies(step, MapOp::kCast) || step.type != DType::kFloat32)) return std::nullopt;
+  const auto place = codes_.place_of(step.operands[0]);
+  if (!place) return std::nullopt;
+  return fmt::format("{}(v{}, {})", is_float8 ? "from_float8" : "from_integer", place->vector, place->lane);
+}
+
+std::string Printer::encoding(Register at) const {
+  const auto [vector, lane] = codes_.place_of(at).value();
+  const Instruction& step = program_[at];
+  std::string pick = fmt::format("  const {} r{} = v{}[{}];\n", device_type(step.type), at, vector, lane);
+  if (lane > 0) return pick;
+  if (!encodes(step)) {
+    const auto word = [&](int operand) { return word_at(codes_.place_of(step.operands[operand]).value()); };
+    return fmt::format("  const Vector<{}, 4> v{}{{max_of_quads<{}>({}, {})}};\n{}", device_type(step.type), at,
+                       is_signed_integer(step.type), word(0), word(1), pick);
+  }
+  std::vector<std::string> numbers(codes_.count_from(at));
+  for (int i = 0; i < numbers.size(); ++i) numbers[i] = name(program_[at + i].operands[0]);
+  return fmt::format("  const auto v{} = {}({});\n{}", at, name_of(step.op), fmt::join(numbers, ", "), pick);
 }
 
 const Instruction* Printer::rounded_quotient(Register at) const {
@@ -154,10 +201,7 @@ const Instruction* Printer::rounded_quotient(Register at) const {
   if (rounding.type != DType::kFloat32 || !applies(rounding, MapOp::kRound)) return nullptr;
   const Instruction& quotient = program_[rounding.operands[0]];
   if (!applies(quotient, MapOp::kDiv)) return nullptr;
-  const Instruction& by = program_[quotient.operands[1]];
-  if (by.code != Code::kParameter) return nullptr;
-  const double value = as_double(signature_.parameters[by.immediate].value.constant().value_or(0));
-  return value > 0x1p-60 && value < 0x1p20 ? &quotient : nullptr;
+  return is_moderate_scale(program_[quotient.operands[1]], signature_) ? &quotient : nullptr;
 }
 
 int Printer::effort_of(Register at) const {
@@ -166,6 +210,7 @@ int Printer::effort_of(Register at) const {
   constexpr int kSaturation = 12;
   const Instruction& instruction = program_[at];
   if (instruction.code != Code::kApply) return 0;
+  if (decoding(at)) return 2;
   switch (instruction.op) {
     case MapOp::kAdd:
     case MapOp::kSub:
@@ -181,6 +226,7 @@ int Printer::effort_of(Register at) const {
     case MapOp::kRound:
       return kConversion;
     case MapOp::kCast:
+      if (program_[instruction.operands[0]].type == DType::kInt32) return 1;
       if (is_float(instruction.type)) return kConversion;
       return is_float(program_[instruction.operands[0]].type) ? kSaturation : 1;
     default:
@@ -217,6 +263,12 @@ std::string Printer::store(const Instruction& instruction) const {
   if (instruction.accumulates) {
     return fmt::format("  accumulate({}, {}, {}, [](auto a, auto b) {{ return math::{}(a, b); }});\n",
                        address(instruction), elements[0], guard.empty() ? "true" : guard, name_of(instruction.op));
+  }
+  if (const auto words = codes_.as_words(std::span(instruction.operands).subspan(1)); !words.empty()) {
+    elements.clear();
+    for (const PackedCodes::Place& word : words) elements.push_back(word_at(word));
+    return fmt::format("  store(reinterpret_cast<unsigned*>({}), {{{}}}{});\n", address(instruction),
+                       fmt::join(elements, ", "), guard.empty() ? "" : ", " + guard);
   }
   const std::string check = instruction.overflow < 0
                                 ? ""
@@ -263,6 +315,7 @@ std::string Printer::statement(Register at, std::string_view fetched) const {
     case Code::kEndLoop:
       return "  }\n";
     default:
+      if (instruction.code == Code::kApply && codes_.place_of(at)) return encoding(at);
       return fmt::format("  const {} r{} = {};\n", type, at, expression(at));
   }
 }

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "cuda/codegen/packed_codes.h"
 #include "plan/plan.h"
 #include "plan/program.h"
 
@@ -18,6 +19,8 @@ std::string_view device_type(DType dtype);
 
 /// Or types that are narrower still.
 bool stores_only_halves(const Plan& plan, const Kernel& kernel);
+/// int8 or uint8.
+bool stores_only_bytes(const Plan& plan, const Kernel& kernel);
 
 /// Prints the instructions of a program as CUDA C++. The kernel's parameter is `args`, and argument N is `aN`. No text
 /// of the model's reaches the code.
@@ -45,12 +48,16 @@ class Printer {
   std::string expression(Register at) const;
   std::string application(MapOp op, Register at, const std::vector<std::string>& operands) const;
   std::optional<std::string> quick_gelu(Register at) const;
+  /// The conversion of a packed byte to float32, if `at` is one.
+  std::optional<std::string> decoding(Register at) const;
+  std::string encoding(Register at) const;
   std::string address(const Instruction& access) const;
   std::string effect_guard(const Instruction& instruction) const;
   std::string store(const Instruction& instruction) const;
 
   const Signature& signature_;
   const Program& program_;
+  PackedCodes codes_;
   bool wide_indices_;
   std::string_view effects_guard_;
   /// The result decides an index or a comparison, so its last bit must be what the model's operators give.

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "cuda/codegen/printer.h"
+#include "ir/byte_products.h"
 #include "ir/plain_views.h"
 
 namespace steppe::cuda {
@@ -25,18 +26,29 @@ Program write_epilogue(ProgramWriter& writer, const Kernel& kernel, const Stack&
   return writer.finish();
 }
 
+std::vector<Registers> users_in(const Program& program) {
+  std::vector<Registers> users(program.size());
+  for (Register at = 0; at < program.size(); ++at) {
+    for (const Register operand : program[at].operands) users[operand].push_back(at);
+  }
+  return users;
+}
+
+Program without_effects(Program program) {
+  std::ranges::replace_if(program, has_effect, Instruction{});
+  return program;
+}
+
 /// Takes out of `epilogue` the terms that it adds to each value before anything else, and returns a program that gives
 /// their sums.
-Program extract_addends(Program& epilogue, int lanes) {
+Program extract_addends(Program& epilogue, int lanes, Value head) {
+  // Sums of float8 have too few bits to start from anything.
+  const bool takes_terms = byte_product_of(*head) != ByteProduct::kFloat8;
   const std::vector<bool> is_late = depends_on(epilogue, is_value);
-  std::vector<Registers> users(epilogue.size());
-  Program addends = epilogue;
-  for (Register at = 0; at < epilogue.size(); ++at) {
-    for (const Register operand : epilogue[at].operands) users[operand].push_back(at);
-    if (has_effect(addends[at])) addends[at] = {};
-  }
+  const std::vector<Registers> users = users_in(epilogue);
+  Program addends = without_effects(epilogue);
   const auto append = [&](Code code, std::int64_t immediate, Registers operands) {
-    addends.push_back({code, DType::kFloat32, MapOp::kAdd, 1, immediate, kAlways, std::move(operands)});
+    addends.push_back({code, arithmetic_type(head.dtype()), MapOp::kAdd, 1, immediate, kAlways, std::move(operands)});
     return static_cast<Register>(addends.size()) - 1;
   };
   const Register zero = append(Code::kConstant, 0, {});
@@ -45,7 +57,7 @@ Program extract_addends(Program& epilogue, int lanes) {
     if (!is_value(epilogue[value])) continue;
     Register& total = totals[epilogue[value].immediate - kFirstValue];
     Register last = value;
-    for (; users[last].size() == 1; last = users[last][0]) {
+    for (; takes_terms && users[last].size() == 1; last = users[last][0]) {
       const Instruction& sum = epilogue[users[last][0]];
       if (sum.code != Code::kApply || sum.op != MapOp::kAdd) break;
       const Register term = sum.operands[sum.operands[0] == last ? 1 : 0];
@@ -57,6 +69,61 @@ Program extract_addends(Program& epilogue, int lanes) {
   for (int lane = 0; lane < lanes; ++lane) append(Code::kResult, lane, {totals[lane]});
   epilogue = without_dead_code(std::move(epilogue));
   return without_dead_code(std::move(addends));
+}
+
+/// The steps that follow a value one by one, up to the last that needs a load and any rounding to halves after that.
+Registers scaling_steps(const Program& epilogue, const std::vector<Registers>& users, const std::vector<bool>& is_late,
+                        const std::vector<bool>& is_loaded, Register value) {
+  Registers steps{value};
+  std::size_t needed = 1;
+  while (users[steps.back()].size() == 1) {
+    const Register next = users[steps.back()][0];
+    const Instruction& step = epilogue[next];
+    Registers others = step.operands;
+    std::erase(others, steps.back());
+    if (!is_pure(step) || step.code == Code::kLoad ||
+        std::ranges::any_of(others, [&](Register x) { return is_late[x]; }))
+      break;
+    const bool rounds = step.code == Code::kRoundTo && needed == steps.size();
+    steps.push_back(next);
+    if (rounds || std::ranges::any_of(others, [&](Register x) { return is_loaded[x]; })) needed = steps.size();
+  }
+  steps.resize(needed);
+  return steps;
+}
+
+/// An epilogue in two parts. The first gives values of `type`, which the second takes.
+struct CutEpilogue {
+  Program scaling;
+  Program rest;
+  DType type = DType::kFloat32;
+};
+
+/// If the lanes differ in what they need, the first part is empty.
+CutEpilogue cut_after_scaling(const Program& epilogue) {
+  const std::vector<Registers> users = users_in(epilogue);
+  const std::vector<bool> is_late = depends_on(epilogue, is_value);
+  const std::vector<bool> is_loaded =
+      depends_on(epilogue, [](const Instruction& step) { return step.code == Code::kLoad; });
+  const auto type_at = [&](Register at) {
+    return epilogue[at].code == Code::kRoundTo ? static_cast<DType>(epilogue[at].immediate) : epilogue[at].type;
+  };
+  std::vector<Registers> lanes;
+  for (Register at = 0; at < epilogue.size(); ++at) {
+    if (is_value(epilogue[at])) lanes.push_back(scaling_steps(epilogue, users, is_late, is_loaded, at));
+  }
+  const bool are_alike = std::ranges::all_of(
+      lanes, [&](const Registers& steps) { return type_at(steps.back()) == type_at(lanes.front().back()); });
+  CutEpilogue cut{without_effects(epilogue), epilogue};
+  for (const Registers& steps : lanes) {
+    const Register last = are_alike ? steps.back() : steps.front();
+    cut.type = type_at(last);
+    cut.scaling.push_back(
+        {.code = Code::kResult, .immediate = epilogue[steps.front()].immediate - kFirstValue, .operands = {last}});
+    cut.rest[last] = epilogue[steps.front()];
+    cut.rest[last].type = epilogue[last].type;
+  }
+  return {without_dead_code(std::move(cut.scaling)), without_dead_code(std::move(cut.rest)), cut.type};
 }
 
 /// The type that the model gives the anchor's result with its addends.
@@ -222,16 +289,25 @@ std::string print_addends_and_epilogue(const Plan& plan, const Kernel& kernel, S
   ProgramWriter writer(plan, signature, /*shareable=*/true);
   writer.fold_offsets_into_pointers();
   Program epilogue = write_epilogue(writer, kernel, stack, lanes);
-  const Program addends = extract_addends(epilogue, lanes);
+  std::string parts;
+  std::string members = fmt::format("using Result = {};", device_type(sum_type(kernel)));
+  if (byte_product_of(*kernel.head)) {
+    const CutEpilogue cut = cut_after_scaling(epilogue);
+    parts = print_stage("ScalingCode", plan, kernel, signature, cut.scaling) +
+            print_stage("RestCode", plan, kernel, signature, cut.rest);
+    members = fmt::format("using Scaling = ScalingCode;\n  struct Rest : RestCode {{\n    using Result = {};\n  }};",
+                          device_type(cut.type));
+  }
+  const Program addends = extract_addends(epilogue, lanes, kernel.head);
   const bool is_zero = std::ranges::all_of(addends, [](const Instruction& instruction) {
     return instruction.code == Code::kResult || (instruction.code == Code::kConstant && instruction.immediate == 0);
   });
   return print_stage("AddendValues", plan, kernel, signature, addends) +
-         print_stage("EpilogueCode", plan, kernel, signature, epilogue) +
+         print_stage("EpilogueCode", plan, kernel, signature, epilogue) + parts +
          fmt::format(
              "struct Addends : AddendValues {{\n  static constexpr bool kIsZero = {};\n}};\n"
-             "struct Epilogue : EpilogueCode {{\n  using Result = {};\n}};\n",
-             is_zero, device_type(sum_type(kernel))) +
+             "struct Epilogue : EpilogueCode {{\n  {}\n}};\n",
+             is_zero, members) +
          print_length(plan, kernel, signature, epilogue, lanes);
 }
 

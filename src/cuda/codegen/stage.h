@@ -54,7 +54,8 @@ std::string print_rolled_epilogue(std::string_view name, const Plan& plan, const
 
 /// The same, but a struct `Addends` gives the terms that are added first, such as a bias and a residual. The sums may
 /// start from them. `Addends::kIsZero` says that there are none, and `Epilogue::Result` is the type of such a sum in
-/// the model.
+/// the model. A product of bytes has its whole epilogue once more instead, in two parts: `Epilogue::Scaling` applies
+/// scales and biases, and gives values of the type `Epilogue::Rest::Result` to `Epilogue::Rest`.
 std::string print_addends_and_epilogue(const Plan& plan, const Kernel& kernel, Signature& signature, const Stack& stack,
                                        int lanes);
 

@@ -88,6 +88,46 @@ __device__ __forceinline__ unsigned to_bfloat16_pair(float first, float second) 
 #endif
 }
 
+/// Four codes in a word, the first lowest. They saturate, and NaN gives 0. From sm_86 a pair takes one instruction.
+template <bool kIsSigned>
+__device__ __forceinline__ unsigned to_integer_quad(float a, float b, float c, float d) {
+#define STEPPE_PACK_INTEGERS(type)                                                           \
+  asm("{.reg .s32 a, b, c, d; .reg .b32 high; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;" \
+      " cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4; cvt.pack.sat." type                    \
+      ".s32.b32 high, d, c, 0;"                                                              \
+      " cvt.pack.sat." type ".s32.b32 %0, b, a, high;}"                                      \
+      : "=r"(quad)                                                                           \
+      : "f"(a), "f"(b), "f"(c), "f"(d))
+  unsigned quad;
+  if constexpr (kIsSigned) {
+    STEPPE_PACK_INTEGERS("s8");
+  } else {
+    STEPPE_PACK_INTEGERS("u8");
+  }
+  return quad;
+}
+
+#if __CUDA_ARCH__ >= 890
+#define STEPPE_CONVERTS_FLOAT8
+
+/// The same in e4m3, where NaN stays.
+__device__ __forceinline__ unsigned to_float8_quad(float a, float b, float c, float d) {
+  unsigned quad;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      " mov.b32 %0, {low, high};}"
+      : "=r"(quad)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return quad;
+}
+
+/// A pair of float16, from the two e4m3 in the low 16 bits.
+__device__ __forceinline__ unsigned widen_float8_pair(unsigned codes) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<unsigned short>(codes)));
+  return pair;
+}
+#endif
+
 // Arithmetic.
 
 /// '+', '-' or '*' on indices whose result must not wrap. Only the emulator checks that.
@@ -106,6 +146,17 @@ __device__ __forceinline__ unsigned fma_float16_pairs(unsigned a, unsigned b, un
 __device__ __forceinline__ unsigned and_or(unsigned word, unsigned mask, unsigned bits) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
   return word;
+}
+
+/// The greater of each pair of bytes. Hopper compares 16-bit integers in one instruction, and their high bytes decide.
+template <bool kIsSigned>
+__device__ __forceinline__ unsigned max_of_quads(unsigned a, unsigned b) {
+#if __CUDA_ARCH__ >= 900
+  const auto max_of_pairs = [](unsigned x, unsigned y) { return kIsSigned ? __vmaxs2(x, y) : __vmaxu2(x, y); };
+  return __byte_perm(max_of_pairs(a << 8, b << 8), max_of_pairs(a, b), 0x7351);
+#else
+  return kIsSigned ? __vmaxs4(a, b) : __vmaxu4(a, b);
+#endif
 }
 
 /// NaN passes through, from either side.
@@ -212,26 +263,59 @@ __device__ __forceinline__ void ldmatrix_trans(unsigned (&words)[4], const void*
                : "memory");
 }
 
-#define STEPPE_MMA_SYNC(instructions)                              \
-  asm(instructions                                                 \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+#define STEPPE_MMA_SYNC(sum, instructions)                     \
+  asm(instructions                                             \
+      : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3]) \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-#define STEPPE_MMA_M16N8(k, types)                                 \
-  STEPPE_MMA_SYNC("mma.sync.aligned.m16n8" k ".row.col.f32." types \
-                  ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};")
+#define STEPPE_MMA_M16N8(sum, rest)                                                   \
+  STEPPE_MMA_SYNC(sum, "mma.sync.aligned.m16n8" rest                                  \
+                       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, " \
+                       "%3};")
+#define STEPPE_MMA_FLOATS(k, types) STEPPE_MMA_M16N8("+f", k ".row.col.f32." types ".f32")
+#if __CUDA_ARCH__ >= 800
+#define STEPPE_MMA_INTEGERS(types) STEPPE_MMA_M16N8("+r", "k32.row.col.s32." types ".s32")
+#else
+// Turing's instruction takes 8 rows and 16 bytes.
+#define STEPPE_MMA_M8N8(types, sums, a, b) \
+  "mma.sync.aligned.m8n8k16.row.col.s32." types ".s32 {" sums "}, {" a "}, {" b "}, {" sums "};"
+#define STEPPE_MMA_INTEGERS(types)                                                                                \
+  STEPPE_MMA_SYNC("+r", STEPPE_MMA_M8N8(types, "%0, %1", "%4", "%8") STEPPE_MMA_M8N8(types, "%2, %3", "%5", "%8") \
+                            STEPPE_MMA_M8N8(types, "%0, %1", "%6", "%9") STEPPE_MMA_M8N8(types, "%2, %3", "%7", "%9"))
+#endif
 
 /// Adds a product of 16 rows by 8 columns, over `kMmaKBytes`, to `sums`. In tf32 it ignores each operand's low 13 bits.
-template <OperandType kType>
-__device__ __forceinline__ void mma_sync(float* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
+/// On sm_89, sums of float8 keep only 14 significant bits, unless `kPromotes`, which multiplies in float16.
+template <OperandType kType, bool kPromotes = false>
+__device__ __forceinline__ void mma_sync(SumOf<kType>* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  if constexpr (kType == OperandType::kInt8) STEPPE_MMA_INTEGERS("s8.s8");
+  if constexpr (kType == OperandType::kUint8) STEPPE_MMA_INTEGERS("u8.s8");
 #if __CUDA_ARCH__ >= 800
-  if constexpr (kType == OperandType::kTf32) STEPPE_MMA_M16N8("k8", "tf32.tf32");
-  if constexpr (kType == OperandType::kFloat16) STEPPE_MMA_M16N8("k16", "f16.f16");
-  if constexpr (kType == OperandType::kBfloat16) STEPPE_MMA_M16N8("k16", "bf16.bf16");
+  if constexpr (kType == OperandType::kTf32) STEPPE_MMA_FLOATS("k8", "tf32.tf32");
+  if constexpr (kType == OperandType::kFloat16) STEPPE_MMA_FLOATS("k16", "f16.f16");
+  if constexpr (kType == OperandType::kBfloat16) STEPPE_MMA_FLOATS("k16", "bf16.bf16");
 #else
-  static_assert(kType == OperandType::kFloat16);
-  STEPPE_MMA_SYNC(
-      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%8}, {%0, %1, %2, %3};"
-      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%6, %7}, {%9}, {%0, %1, %2, %3};");
+  static_assert(kType == OperandType::kFloat16 || math::kSame<SumOf<kType>, int>);
+  if constexpr (kType == OperandType::kFloat16) {
+    STEPPE_MMA_SYNC(
+        "+f",
+        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%8}, {%0, %1, %2, %3};"
+        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%6, %7}, {%9}, {%0, %1, %2, %3};");
+  }
+#endif
+#if __CUDA_ARCH__ >= 890
+  if constexpr (kType == OperandType::kFloat8) {
+    // The other chips have no such instruction for a warp, and older compilers do not know it.
+    constexpr bool kIsNative = __CUDA_ARCH__ >= 1200 || (__CUDA_ARCH__ == 890 && !kPromotes &&
+                                                         100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1204);
+    if constexpr (kIsNative) STEPPE_MMA_FLOATS("k32", "e4m3.e4m3");
+#pragma unroll
+    for (int shift = 0; shift < (kIsNative ? 0 : 32); shift += 16) {
+      const auto widen = [&](unsigned codes) { return widen_float8_pair(codes >> shift); };
+      mma_sync<OperandType::kFloat16>(sums, {widen(a[0]), widen(a[1]), widen(a[2]), widen(a[3])}, widen(b0), widen(b1));
+    }
+  }
+#else
+  static_assert(kType != OperandType::kFloat8);
 #endif
 }
 

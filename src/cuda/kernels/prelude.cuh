@@ -100,6 +100,12 @@ struct Unsigned<T, true> {
 STEPPE_DEVICE float round_to(Float16, float value) { return from_float16(to_float16_pair(value, 0.F)); }
 STEPPE_DEVICE float round_to(Bfloat16, float value) { return __uint_as_float(to_bfloat16_pair(0.F, value)); }
 
+/// An accumulator's bits as a float, and back, so that one kind of store and load moves both kinds.
+STEPPE_DEVICE float as_float(float sum) { return sum; }
+STEPPE_DEVICE float as_float(int sum) { return __int_as_float(sum); }
+STEPPE_DEVICE void add_bits(float& total, float bits) { total += bits; }
+STEPPE_DEVICE void add_bits(int& total, float bits) { total = math::add(total, __float_as_int(bits)); }
+
 /// Elements as they lie in memory. They are converted only when picked, so a load need not be waited for until then.
 template <class T, int kCount>
 struct Vector {
@@ -271,10 +277,44 @@ STEPPE_DEVICE float round_quotient(float x, float by) {
   return math::rint(fabsf(estimate) < 1e30F ? quotient : estimate);
 }
 
+// 8-bit codes are converted four at a time, and stay packed.
+
+STEPPE_DEVICE Vector<signed char, 4> to_int8(float a, float b = 0, float c = 0, float d = 0) {
+  return {to_integer_quad<true>(a, b, c, d)};
+}
+STEPPE_DEVICE Vector<unsigned char, 4> to_uint8(float a, float b = 0, float c = 0, float d = 0) {
+  return {to_integer_quad<false>(a, b, c, d)};
+}
+STEPPE_DEVICE Vector<unsigned char, 4> to_float8(float a, float b = 0, float c = 0, float d = 0) {
+#ifdef STEPPE_CONVERTS_FLOAT8
+  return {to_float8_quad(a, b, c, d)};
+#else
+  return pack<unsigned char>({math::to_float8(a), math::to_float8(b), math::to_float8(c), math::to_float8(d)});
+#endif
+}
+
+/// The byte becomes the low bits of 2^23, since a conversion would run at a quarter of the rate.
+template <class T, int kCount>
+STEPPE_DEVICE float from_integer(const Vector<T, kCount>& codes, int i) {
+  const unsigned natural = codes.words[i / 4] ^ (math::kSigned<T> ? 0x80808080 : 0);
+  return __uint_as_float(__byte_perm(natural, 0x4b000000, 0x7440 + i % 4)) - (0x1p23F + (math::kSigned<T> ? 128 : 0));
+}
+
+template <int kCount>
+STEPPE_DEVICE float from_float8(const Vector<unsigned char, kCount>& codes, int i) {
+#ifdef STEPPE_CONVERTS_FLOAT8
+  return from_float16(widen_float8_pair(codes.words[i / 4] >> i % 4 / 2 * 16) >> i % 2 * 16);
+#else
+  return math::from_float8(codes[i]);
+#endif
+}
+
 // Good to about 1e-6, where the precision allows it.
 
 constexpr float kLog2E = 1.44269504F;
 
+/// The reciprocal is computed once for all that share it.
+STEPPE_DEVICE float quick_divide_by_scale(float x, float scale) { return x * quick_divide(1.F, scale); }
 STEPPE_DEVICE float quick_exp(float x) { return quick_exp2(x * kLog2E); }
 STEPPE_DEVICE float quick_sigmoid(float x) { return quick_reciprocal(1.F + quick_exp(-x)); }
 /// x / 2 * (1 + tanh(argument))

@@ -177,6 +177,7 @@ __device__ __forceinline__ void wgmma_wait() {
 
 /// Keeps the compiler from moving accesses to `sum` across the asynchronous products.
 __device__ __forceinline__ void fence_accumulator(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+__device__ __forceinline__ void fence_accumulator(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 
 // An asm statement needs its operands spelled out, for each width.
 // clang-format off
@@ -188,31 +189,38 @@ __device__ __forceinline__ void fence_accumulator(float& sum) { asm volatile("" 
 #define STEPPE_SUMS_192 STEPPE_SUMS_160 ", %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97"
 #define STEPPE_SUMS_224 STEPPE_SUMS_192 ", %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113"
 #define STEPPE_SUMS_256 STEPPE_SUMS_224 ", %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129"
-#define STEPPE_BIND_FOUR(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
-#define STEPPE_BIND_SIXTEEN(i) \
-  STEPPE_BIND_FOUR(i), STEPPE_BIND_FOUR((i) + 4), STEPPE_BIND_FOUR((i) + 8), STEPPE_BIND_FOUR((i) + 12)
-#define STEPPE_BIND_32 STEPPE_BIND_SIXTEEN(0)
-#define STEPPE_BIND_64 STEPPE_BIND_32, STEPPE_BIND_SIXTEEN(16)
-#define STEPPE_BIND_96 STEPPE_BIND_64, STEPPE_BIND_SIXTEEN(32)
-#define STEPPE_BIND_128 STEPPE_BIND_96, STEPPE_BIND_SIXTEEN(48)
-#define STEPPE_BIND_160 STEPPE_BIND_128, STEPPE_BIND_SIXTEEN(64)
-#define STEPPE_BIND_192 STEPPE_BIND_160, STEPPE_BIND_SIXTEEN(80)
-#define STEPPE_BIND_224 STEPPE_BIND_192, STEPPE_BIND_SIXTEEN(96)
-#define STEPPE_BIND_256 STEPPE_BIND_224, STEPPE_BIND_SIXTEEN(112)
-#define STEPPE_WGMMA_SCALED(n, types, scale, flags) \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" STEPPE_SUMS_##n "}, %0, %1, " scale ", 1, 1" flags ";" \
-               : "+l"(a), "+l"(b), STEPPE_BIND_##n)
-#define STEPPE_WGMMA(n, types, flags) \
-  { if constexpr (kAccumulates) STEPPE_WGMMA_SCALED(n, types, "1", flags); else STEPPE_WGMMA_SCALED(n, types, "0", flags); }
+#define STEPPE_BIND_FOUR(sum, i) sum(sums[i]), sum(sums[(i) + 1]), sum(sums[(i) + 2]), sum(sums[(i) + 3])
+#define STEPPE_BIND_SIXTEEN(sum, i) STEPPE_BIND_FOUR(sum, i), STEPPE_BIND_FOUR(sum, (i) + 4), \
+  STEPPE_BIND_FOUR(sum, (i) + 8), STEPPE_BIND_FOUR(sum, (i) + 12)
+#define STEPPE_BIND_32(sum) STEPPE_BIND_SIXTEEN(sum, 0)
+#define STEPPE_BIND_64(sum) STEPPE_BIND_32(sum), STEPPE_BIND_SIXTEEN(sum, 16)
+#define STEPPE_BIND_96(sum) STEPPE_BIND_64(sum), STEPPE_BIND_SIXTEEN(sum, 32)
+#define STEPPE_BIND_128(sum) STEPPE_BIND_96(sum), STEPPE_BIND_SIXTEEN(sum, 48)
+#define STEPPE_BIND_160(sum) STEPPE_BIND_128(sum), STEPPE_BIND_SIXTEEN(sum, 64)
+#define STEPPE_BIND_192(sum) STEPPE_BIND_160(sum), STEPPE_BIND_SIXTEEN(sum, 80)
+#define STEPPE_BIND_224(sum) STEPPE_BIND_192(sum), STEPPE_BIND_SIXTEEN(sum, 96)
+#define STEPPE_BIND_256(sum) STEPPE_BIND_224(sum), STEPPE_BIND_SIXTEEN(sum, 112)
+#define STEPPE_WGMMA_SCALED(n, sum, types, scale, flags) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" STEPPE_SUMS_##n "}, %0, %1, " scale flags ";" \
+               : "+l"(a), "+l"(b), STEPPE_BIND_##n(sum))
+#define STEPPE_WGMMA(n, type, sum, types, flags) \
+  if constexpr (kN == (n) && kType == OperandType::type) { \
+    if constexpr (kAccumulates) STEPPE_WGMMA_SCALED(n, sum, types, "1", flags); \
+    else STEPPE_WGMMA_SCALED(n, sum, types, "0", flags); \
+  }
+// Floats take a sign for each operand, and halves say too whether each is transposed.
 #define STEPPE_MULTIPLY(n) \
-  if constexpr (kN == (n) && kType == OperandType::kFloat16) STEPPE_WGMMA(n, "k16.f32.f16.f16", ", 0, 0") \
-  if constexpr (kN == (n) && kType == OperandType::kBfloat16) STEPPE_WGMMA(n, "k16.f32.bf16.bf16", ", 0, 0") \
-  if constexpr (kN == (n) && kType == OperandType::kTf32) STEPPE_WGMMA(n, "k8.f32.tf32.tf32", "")
+  STEPPE_WGMMA(n, kFloat16, "+f", "k16.f32.f16.f16", ", 1, 1, 0, 0") \
+  STEPPE_WGMMA(n, kBfloat16, "+f", "k16.f32.bf16.bf16", ", 1, 1, 0, 0") \
+  STEPPE_WGMMA(n, kTf32, "+f", "k8.f32.tf32.tf32", ", 1, 1") \
+  STEPPE_WGMMA(n, kFloat8, "+f", "k32.f32.e4m3.e4m3", ", 1, 1") \
+  STEPPE_WGMMA(n, kInt8, "+r", "k32.s32.s8.s8", "") \
+  STEPPE_WGMMA(n, kUint8, "+r", "k32.s32.u8.s8", "")
 
 /// Multiplies 64 rows by `kN` columns over `kMmaKBytes`, and adds that to `sums`, or else replaces them.
-/// `a` and `b` are matrix descriptors of swizzled, K-major operands.
+/// `a` and `b` are matrix descriptors of swizzled, K-major operands. In float8 the sums keep only 14 significant bits.
 template <OperandType kType, int kN, bool kAccumulates = true>
-__device__ __forceinline__ void wgmma(float (&sums)[kN / 2], unsigned long long a, unsigned long long b) {
+__device__ __forceinline__ void wgmma(SumOf<kType> (&sums)[kN / 2], unsigned long long a, unsigned long long b) {
   STEPPE_MULTIPLY(32)
   STEPPE_MULTIPLY(64)
   STEPPE_MULTIPLY(96)
@@ -225,11 +233,11 @@ __device__ __forceinline__ void wgmma(float (&sums)[kN / 2], unsigned long long 
 
 #define STEPPE_SUMS_16 "%2, %3, %4, %5, %6, %7, %8, %9"
 #define STEPPE_SUMS_48 STEPPE_SUMS_32 ", %18, %19, %20, %21, %22, %23, %24, %25"
-#define STEPPE_BIND_16 STEPPE_BIND_FOUR(0), STEPPE_BIND_FOUR(4)
-#define STEPPE_BIND_48 STEPPE_BIND_32, STEPPE_BIND_FOUR(16), STEPPE_BIND_FOUR(20)
+#define STEPPE_BIND_16(sum) STEPPE_BIND_FOUR(sum, 0), STEPPE_BIND_FOUR(sum, 4)
+#define STEPPE_BIND_48(sum) STEPPE_BIND_32(sum), STEPPE_BIND_FOUR(sum, 16), STEPPE_BIND_FOUR(sum, 20)
 #define STEPPE_WGMMA_FRAGMENT(n, types, fragment, flags) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" STEPPE_SUMS_##n "}, {" fragment "}, %1, 1, 1, 1" flags ";" \
-               : "+l"(unused), "+l"(b), STEPPE_BIND_##n : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
+               : "+l"(unused), "+l"(b), STEPPE_BIND_##n("+f") : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
 #define STEPPE_MULTIPLY_FRAGMENT(n, fragment) \
   if constexpr (kN == (n) && kType == OperandType::kFloat16) STEPPE_WGMMA_FRAGMENT(n, "k16.f32.f16.f16", fragment, ", 1"); \
   if constexpr (kN == (n) && kType == OperandType::kBfloat16) STEPPE_WGMMA_FRAGMENT(n, "k16.f32.bf16.bf16", fragment, ", 1"); \

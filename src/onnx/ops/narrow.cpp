@@ -9,6 +9,9 @@
 namespace steppe::onnx {
 namespace {
 
+/// The 8-bit float that maps convert to and from.
+bool is_e4m3(const NarrowType& type) { return type.bits == 8 && type.kind == NarrowType::Kind::kFinite; }
+
 Value binary_logarithm(Builder& b, Value x) { return unary(b, MapOp::kLog, x) * std::numbers::log2e; }
 
 /// The whole part of `exponent`, as an index from `low` to `high`.
@@ -88,11 +91,13 @@ Value decode_narrow(Builder& b, Value codes, const NarrowType& type) {
     const int sign = 1 << (type.bits - 1);
     return b.cast(b.map(MapOp::kXor, {codes, like(b, codes, sign)}), DType::kInt8) - sign;
   }
+  if (is_e4m3(type)) return unary(b, MapOp::kFromFloat8, codes);
   return gather_inside(b, vector_constant(b, DType::kFloat32, type.numbers()), {b.cast(codes, DType::kInt32)});
 }
 
 Value encode_narrow(Builder& b, Value numbers, const NarrowType& type) {
   if (type.is_integer()) return bit_field(b, b.cast(numbers, DType::kUint8), 0, type.bits);
+  if (is_e4m3(type)) return unary(b, MapOp::kToFloat8, numbers);
   const auto code = [&](int value) { return b.scalar(DType::kInt32, value); };
   const Value is_number = b.equal(numbers, numbers);
   if (type.kind == NarrowType::Kind::kPowerOfTwo) {
@@ -119,6 +124,8 @@ OnnxValue cast_to_narrow(Builder& b, OnnxNode& node, Value x, const NarrowType& 
     return {decode_narrow(b, b.cast(b.cast(x, DType::kInt32), DType::kUint8), type), &type};
   }
   const Value real = x.dtype() == DType::kFloat64 ? x : b.cast(x, DType::kFloat32);
+  if (is_e4m3(type) && saturates && real.dtype() == DType::kFloat32)
+    return {unary(b, MapOp::kFromFloat8, unary(b, MapOp::kToFloat8, real)), &type};
   const Value y = type.kind == NarrowType::Kind::kPowerOfTwo ? round_to_power_of_two(b, real, type, saturates, mode)
                                                              : round_to_small_float(b, real, type, saturates);
   return {b.cast(y, DType::kFloat32), &type};

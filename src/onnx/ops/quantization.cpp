@@ -113,7 +113,9 @@ Value lower_qlinear_conv(Builder& b, OnnxNode& node) {
 Value quantized(Builder& b, Value scaled, Value zero_point) {
   const Value shifted =
       unary(b, MapOp::kRound, scaled) + b.cast(require_integer(zero_point, "the result"), scaled.dtype());
-  return saturated(b, shifted, zero_point.dtype());
+  const DType dtype = zero_point.dtype();
+  if (size_of(dtype) > 1 || shifted.dtype() != DType::kFloat32) return saturated(b, shifted, dtype);
+  return unary(b, dtype == DType::kInt8 ? MapOp::kToInt8 : MapOp::kToUint8, shifted);
 }
 
 Value dequantized(Builder& b, Value x, Value scale, Value zero_point) {
@@ -136,14 +138,13 @@ Value per_block(Builder& b, Value parameter, Value x, int axis, std::int64_t blo
 }
 
 Operators quantization_operators() {
-  constexpr std::string_view kExact = "Exact, but slower than the float operator.";
   return {
-      {"ConvInteger", 10, lower_conv_integer, kExact},
+      {"ConvInteger", 10, lower_conv_integer},
       {"DequantizeLinear", 10, lower_dequantize_linear},
       {"DynamicQuantizeLinear", 11, lower_dynamic_quantize_linear},
-      {"MatMulInteger", 10, lower_matmul_integer, kExact},
-      {"QLinearConv", 10, lower_qlinear_conv, kExact},
-      {"QLinearMatMul", 10, lower_qlinear_matmul, kExact},
+      {"MatMulInteger", 10, lower_matmul_integer},
+      {"QLinearConv", 10, lower_qlinear_conv},
+      {"QLinearMatMul", 10, lower_qlinear_matmul},
       {"QuantizeLinear", 10, lower_quantize_linear},
       {"com.microsoft.DequantizeLinear", 1, lower_dequantize_linear},
       {"com.microsoft.QuantizeLinear", 1, lower_quantize_linear},

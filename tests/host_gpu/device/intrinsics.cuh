@@ -2,6 +2,7 @@
 #pragma once
 
 #include "operand_types.cuh"
+#include "scalar_math.h"
 
 namespace steppe {
 
@@ -35,6 +36,26 @@ inline unsigned to_bfloat16_pair(float first, float second) {
   return host_gpu::narrow_to_bfloat16(first) | unsigned{host_gpu::narrow_to_bfloat16(second)} << 16;
 }
 
+template <class Convert>
+unsigned quad_of(Convert convert, float a, float b, float c, float d) {
+  return (convert(a) & 0xffU) | (convert(b) & 0xffU) << 8 | (convert(c) & 0xffU) << 16 | (convert(d) & 0xffU) << 24;
+}
+
+template <bool kIsSigned>
+unsigned to_integer_quad(float a, float b, float c, float d) {
+  return kIsSigned ? quad_of(math::to_int8, a, b, c, d) : quad_of(math::to_uint8, a, b, c, d);
+}
+
+#if __CUDA_ARCH__ >= 890
+#define STEPPE_CONVERTS_FLOAT8
+
+inline unsigned to_float8_quad(float a, float b, float c, float d) { return quad_of(math::to_float8, a, b, c, d); }
+
+inline unsigned widen_float8_pair(unsigned codes) {
+  return to_float16_pair(math::from_float8(codes), math::from_float8(codes >> 8));
+}
+#endif
+
 template <char kOperator, class Index>
 Index exactly(Index a, Index b) {
   Index result;
@@ -53,6 +74,14 @@ inline unsigned fma_float16_pairs(unsigned a, unsigned b, unsigned c) {
 }
 
 inline unsigned and_or(unsigned word, unsigned mask, unsigned bits) { return (word & mask) | bits; }
+
+template <bool kIsSigned>
+unsigned max_of_quads(unsigned a, unsigned b) {
+  const unsigned flips = kIsSigned ? 0x80808080 : 0;
+  unsigned result = 0;
+  for (unsigned mask = 0xff; mask != 0; mask <<= 8) result |= max((a ^ flips) & mask, (b ^ flips) & mask);
+  return result ^ flips;
+}
 
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
@@ -90,11 +119,14 @@ inline void ldmatrix_trans(unsigned (&words)[4], const void* row) { host_gpu::lo
 
 constexpr host_gpu::Operand emulated(OperandType type) {
   if (type == OperandType::kBfloat16) return host_gpu::Operand::kBfloat16;
+  if (type == OperandType::kInt8) return host_gpu::Operand::kInt8;
+  if (type == OperandType::kUint8) return host_gpu::Operand::kUint8;
+  if (type == OperandType::kFloat8) return host_gpu::Operand::kFloat8;
   return type == OperandType::kTf32 ? host_gpu::Operand::kTf32 : host_gpu::Operand::kHalf;
 }
 
-template <OperandType kType>
-void mma_sync(float* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
+template <OperandType kType, bool kPromotes = false>
+void mma_sync(SumOf<kType>* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
   host_gpu::warp_mma(emulated(kType), sums, a, b0, b1);
 }
 

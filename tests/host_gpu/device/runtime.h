@@ -67,11 +67,11 @@ void commit_copies();
 /// Finishes all groups but the last `pending`.
 void finish_copies(int pending);
 
-enum class Operand { kHalf, kBfloat16, kTf32 };
+enum class Operand { kHalf, kBfloat16, kTf32, kInt8, kUint8, kFloat8 };
 /// ldmatrix.x4.
 void load_fragments(unsigned* fragments, const void* row, bool transposed);
-/// mma.sync.m16n8, over 32 bytes of the reduction axis.
-void warp_mma(Operand type, float* sums, const unsigned* a, unsigned b0, unsigned b1);
+/// mma.sync.m16n8, over 32 bytes of the reduction axis. `type` is A's; integers have a signed B, and sums of int.
+void warp_mma(Operand type, void* sums, const unsigned* a, unsigned b0, unsigned b1);
 
 // mbarriers.
 
@@ -95,7 +95,7 @@ void store_remotely(unsigned to, const float (&values)[4], unsigned mbarrier);
 struct GroupMma {
   Operand type;
   int columns;
-  float* sums;
+  void* sums;
   bool accumulates;
   unsigned long long a_descriptor;
   unsigned long long b_descriptor;

@@ -98,9 +98,10 @@ void wgmma_wait() {
 }
 
 inline void fence_accumulator(float& /*sum*/) {}
+inline void fence_accumulator(int& /*sum*/) {}
 
 template <OperandType kType, int kN, bool kAccumulates = true>
-void wgmma(float (&sums)[kN / 2], unsigned long long a, unsigned long long b) {
+void wgmma(SumOf<kType> (&sums)[kN / 2], unsigned long long a, unsigned long long b) {
   static_assert(kN % 32 == 0 && kN <= 256);
   host_gpu::start_group_mma({emulated(kType), kN, sums, kAccumulates, a, b, nullptr});
 }

@@ -38,16 +38,29 @@ struct WindowTile {
 };
 
 /// `pixels` ends in height, width and channels. Large windows share more, and are bound by arithmetic.
-WindowTile window_tile(const Shape& pixels, std::int64_t taps) {
+WindowTile window_tile(const Shape& pixels, std::int64_t taps, bool moves_bytes) {
   constexpr std::int64_t kLargeTaps = 25;
   WindowTile tile;
   if (taps >= kLargeTaps && pixels.size() >= 4 && pixels.rbegin()[2] != 1) {
     tile = {.height = 2, .width = 8, .lanes = 2};
     const std::int64_t width = pixels.rbegin()[1].constant().value_or(tile.width);
     tile.width = static_cast<int>(divide_up(width, divide_up(width, tile.width)));
+  } else if (moves_bytes && taps == kMinSharedTaps) {
+    tile = {.width = 2, .lanes = kVectorBytes};
   }
   while (pixels.back().offset() % tile.lanes != 0) tile.lanes /= 2;
   return tile;
+}
+
+/// Whether all that it stores is int8 or uint8, and so is all that it loads, weights and scalars aside.
+bool moves_only_bytes(const Plan& plan, const Kernel& kernel) {
+  const auto is_narrow = [&](Value input) {
+    return is_byte(input.dtype()) || input->is_constant || input.size() == 1 ||
+           std::ranges::count(kernel.members, input) != 0;
+  };
+  return stores_only_bytes(plan, kernel) && std::ranges::all_of(kernel.members, [&](Value member) {
+           return std::ranges::all_of(member->inputs, is_narrow);
+         });
 }
 
 bool gathers(const Kernel& kernel) {
@@ -82,9 +95,12 @@ class ElementRoutine final : public GeneratedRoutine {
       rereading_results_ = want(product(kernel.domain()));
     // Setup kernels run once, so the time to compile them counts for more.
     int lanes = kernel.is_setup ? 1 : stores_only_halves(plan, kernel) && taps < kMinSharedTaps ? 8 : 4;
+    const bool moves_bytes = moves_only_bytes(plan, kernel);
+    if (moves_bytes && !kernel.is_setup) lanes *= 2;
     // L2 takes atomics a sector at a time, so neighbouring threads should update neighbouring elements.
     if (kernel.scatters() && kernel.root->as<prim::Scatter>()->op) lanes = 1;
     const auto transposition = kernel.is_setup || taps > 0 ? std::nullopt : find_transposition(plan, kernel);
+    if (transposition && moves_bytes) lanes /= 2;
     while (!transposition && product(kernel.domain()).known_factor() % lanes != 0) lanes /= 2;
 
     const Shape pixels = without_trailing_units(kernel.root.shape());
@@ -100,7 +116,8 @@ class ElementRoutine final : public GeneratedRoutine {
       programs.push_back(transposition ? tiles_program(plan, kernel, *transposition, lanes)
                                        : flat_program(plan, kernel, lanes, signature));
     }
-    if (shares_windows) programs.push_back(windows_program(plan, kernel, pixels, window_tile(pixels, taps)));
+    if (shares_windows)
+      programs.push_back(windows_program(plan, kernel, pixels, window_tile(pixels, taps, moves_bytes)));
     if (strips) {
       threads_.push_back(want(strips->threads()));
       programs.push_back(strips_program(plan, kernel, *strips, signature));

@@ -33,8 +33,9 @@ std::string key_of(const Sm80Tile& tile, const OperandTraits& operand) {
 CostVector usual_weights(const Sm80Tile& tile, const OperandTraits& operand, const Card& card) {
   const Chip& chip = *card.rates;
   const double tile_k = static_cast<double>(tile.tile_k_bytes()) / operand.bytes();
-  const double multiply_adds_per_cycle =
-      operand.uses_tensor_cores() ? chip.mma_sync_flops * operand.tensor_rate / 2 : chip.fma_flops / 2.0 / kSlotsPerFma;
+  const double multiply_adds_per_cycle = operand.uses_tensor_cores()
+                                             ? chip.mma_sync_flops * operand.tensor_rate_on(chip) / 2
+                                             : chip.fma_flops / 2.0 / kSlotsPerFma;
   const double math = tile.tile_m() * tile.tile_n() * tile_k / multiply_adds_per_cycle;
   const bool has_whole_lines = tile.tile_k_bytes() >= Sm80Tile::kWideSlice;
   const double global_loads =

@@ -6,7 +6,9 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "cuda/codegen/printer.h"
 #include "cuda/kernels/families.h"
+#include "cuda/kernels/matmul/promotion.h"
 #include "cuda/kernels/matmul/sm80/cost.h"
 #include "cuda/kernels/matmul/sm80/loaders.h"
 #include "ir/plain_views.h"
@@ -75,7 +77,7 @@ class MatmulRoutine final : public GeneratedRoutine {
       launch.block = {static_cast<unsigned>(tile.threads()), 1, 1};
       launch.shared_bytes = model_->shared_bytes(shape, schedule);
     } else {
-      const std::int64_t vectors = shape.batch * shape.m * divide_up(shape.n, operand_.lanes());
+      const std::int64_t vectors = shape.batch * shape.m * divide_up(shape.n, lanes_);
       launch.variant = static_cast<int>(sources.size()) - 1;
       launch.grid = {static_cast<unsigned>(divide_up(vectors, kSplitSumThreads)), 1, 1};
       launch.block = {kSplitSumThreads, 1, 1};
@@ -92,7 +94,9 @@ class MatmulRoutine final : public GeneratedRoutine {
  private:
   MatmulRoutine(const Plan& plan, const Kernel& kernel, const Extents& extents)
       : GeneratedRoutine(plan),
-        operand_(card_.operand(kernel.head->inputs[0].dtype(), plan.target.precision_of(kernel.head->sources))),
+        operand_(card_.operand(kernel.head->inputs[0], kernel.head->inputs[1],
+                               plan.target.precision_of(kernel.head->sources))),
+        lanes_(result_lanes(operand_.bytes(), false)),
         scratch_(kernel.scratch),
         batch_(want(extents.batch)),
         m_(want_bound(extents.m)),
@@ -110,8 +114,12 @@ class MatmulRoutine final : public GeneratedRoutine {
     const Loader a =
         print_loader(plan, kernel, signature, operand_, kA, Stack::of(inputs[kA].shape(), extents.line_axes));
     const Loader b = print_loader(plan, kernel, signature, operand_, kB, columns);
-    std::string results = print_epilogue(plan, kernel, signature, extents.result, operand_.lanes());
-    results += print_extents(plan, kernel, signature, {extents.m});
+    std::string results = print_epilogue(plan, kernel, signature, extents.result, lanes_);
+    const std::string rows = print_extents(plan, kernel, signature, {extents.m});
+    results += rows;
+    const bool gives_codes = operand_.byte_product && stores_only_bytes(plan, kernel);
+    const std::string codes =
+        gives_codes ? print_epilogue(plan, kernel, signature, extents.result, result_lanes(1, true)) + rows : "";
 
     model_.emplace(tiles_for(n.range().high, operand_, a.cost, b.cost, card_), operand_, card_);
     if (!is_forced_ && std::ranges::all_of(Shape{extents.batch, extents.m, n, extents.k}, &Expr::is_constant))
@@ -121,14 +129,20 @@ class MatmulRoutine final : public GeneratedRoutine {
     const bool needs_all = !fixed_ || card_.trial;
     for (int tile = 0; tile < model_->tiles().size(); ++tile) {
       variants_.push_back(static_cast<int>(sources.size()));
-      if (needs_all || tile == fixed_->tile) add_variant(model_->tiles()[tile], a.source + b.source + results);
+      if (!needs_all && tile != fixed_->tile) continue;
+      Sm80Tile variant = model_->tiles()[tile];
+      // A warp's columns must be whole units of four vectors.
+      variant.gives_codes = gives_codes && variant.mmas_n * Sm80Tile::kMmaN % (4 * result_lanes(1, true)) == 0 ? 1 : 0;
+      variant.promotes = needs_promotion(operand_, extents.k.range().high) ? 1 : 0;
+      add_variant(variant, a.source + b.source + (variant.gives_codes != 0 ? codes : results));
     }
     if (extents.may_split() && (needs_all || fixed_->splits > 1)) {
       add_source({.header = "sm80_split_k.cuh",
                   .members = "Sm80Problem problem;",
                   .support = results,
                   .bounds = fmt::to_string(kSplitSumThreads),
-                  .body = fmt::format("  sm80_sum_splits<{}, Extents, Epilogue>(args);\n", operand_.lanes())});
+                  .body = fmt::format("  sm80_sum_splits<{}, Extents, Epilogue{}>(args);\n", lanes_,
+                                      operand_.sum_dtype() == DType::kInt32 ? ", int" : "")});
     }
   }
 
@@ -143,8 +157,9 @@ class MatmulRoutine final : public GeneratedRoutine {
 
   void add_variant(const Sm80Tile& tile, std::string_view support) {
     const std::string config =
-        fmt::format("Sm80Config<{}, {}, {}, {}, {}, {}, {}, {}, {}>", operand_.device_name, tile.warps_m, tile.warps_n,
-                    tile.warps_k, tile.mmas_m, tile.mmas_n, tile.blocks_per_sm, tile.slice_k_bytes, tile.stages);
+        fmt::format("Sm80Config<{}, {}, {}, {}, {}, {}, {}, {}, {}{}>", operand_.device_name, tile.warps_m,
+                    tile.warps_n, tile.warps_k, tile.mmas_m, tile.mmas_n, tile.blocks_per_sm, tile.slice_k_bytes,
+                    tile.stages, operand_.byte_product ? fmt::format(", {}, {}", tile.gives_codes, tile.promotes) : "");
     add_source({.header = "sm80_matmul.cuh",
                 .members = "Sm80Problem problem;",
                 .support = support,
@@ -170,6 +185,8 @@ class MatmulRoutine final : public GeneratedRoutine {
   }
 
   const OperandTraits& operand_;
+  /// The results in a vector, except in the tiles that give codes.
+  int lanes_;
   int scratch_;
   Wanted batch_;
   Wanted m_;
@@ -215,7 +232,7 @@ class Family final : public FamilyOf<MatmulRoutine, MatrixFamily> {
     if (may_store_x && operand.uses_tensor_cores() && repays_copies(work)) {
       const Value columns = b.move_axis(work.weight, work.weight.rank() - 1, work.weight.rank() - 2);
       const Value weight = b.move_axis(in_whole_vectors(columns, operand), columns.rank() - 1, columns.rank() - 2);
-      return b.add(product, {in_whole_vectors(work.x, operand), weight}, work.x.dtype(), work.shape);
+      return b.add(product, {in_whole_vectors(work.x, operand), weight}, sum_type(work.x, work.weight), work.shape);
     }
     Value weight = work.weight;
     if (weight->is_constant) {
@@ -225,7 +242,7 @@ class Family final : public FamilyOf<MatmulRoutine, MatrixFamily> {
         std::swap(order.rbegin()[0], order.rbegin()[1]);
       weight = stored_in_order(operand.rounding ? b.map(*operand.rounding, {weight}) : weight, order);
     }
-    return b.add(product, {work.x, weight}, work.x.dtype(), work.shape);
+    return b.add(product, {work.x, weight}, sum_type(work.x, work.weight), work.shape);
   }
 };
 

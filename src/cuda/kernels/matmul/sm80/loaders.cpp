@@ -207,7 +207,7 @@ Program write_loader(const Plan& plan, const Kernel& kernel, Signature& signatur
   FusedCode code(plan, kernel, writer);
   const Value operand = kernel.head->inputs[input];
   const Registers values = code.evaluate(operand, points);
-  const Register zero = writer.constant(DType::kFloat32, 0);
+  const Register zero = writer.constant(is_byte(operand.dtype()) ? operand.dtype() : DType::kFloat32, 0);
   for (int lane = 0; lane < lanes; ++lane) {
     writer.result(lane, writer.apply(MapOp::kSelect,
                                      {code.is_loaded(operand) ? kAlways : points[lane].guard, values[lane], zero}));
@@ -233,7 +233,8 @@ Loader print_loader(const Plan& plan, const Kernel& kernel, Signature& signature
   const bool is_k_major = wants_k_major != transposes;
   Program program = write_loader(plan, kernel, signature, input, stack, lanes, is_k_major);
   const auto load = transposes ? std::nullopt : sole_load(program, lanes);
-  const bool is_copied = load && signature.buffers[load->immediate].dtype == operand.dtype;
+  const DType wanted = operand.byte_product ? kernel.head->inputs[input].dtype() : operand.dtype;
+  const bool is_copied = load && signature.buffers[load->immediate].dtype == wanted;
   const bool uses_cp_async = is_copied && card_of(plan.target).chip->features.cp_async;
   std::string base;
   if (is_copied) {

@@ -23,6 +23,15 @@ STEPPE_DEVICE int n_major_offset(int n, int k_vector, int k_lane) {
   return Config::kTileM * Config::kSliceKBytes + ((k_vector * 4 + k_lane) * Config::kTileN + swizzled_n) * 4;
 }
 
+template <bool kCondition, class IfTrue, class IfFalse>
+STEPPE_DEVICE auto either() {
+  if constexpr (kCondition) {
+    return IfTrue{};
+  } else {
+    return IfFalse{};
+  }
+}
+
 /// One stage's part of an operand, on its way from global to shared memory. A line is a row of A or a column of B. It
 /// goes either by `copy`, or through registers by `fetch` and `store`; the functions of the other way do nothing.
 ///
@@ -79,9 +88,11 @@ class Sm80Copy {
   }
 
  private:
-  using Element = typename Config::Element;
+  using Element = decltype(either<kIsB, typename ElementOf<Config::kType>::Weight, typename Config::Element>());
+  /// As generated code computes it.
+  using Value = decltype(Vector<Element, 1>{}[0]);
   using Natural = typename Unsigned<Index>::Type;
-  static constexpr int kLanes = Config::kLanes;
+  static constexpr int kLanes = Config::kLanes, kResultLanes = Config::kResultLanes;
   static constexpr int kLineBytes = Config::kSliceKBytes;
   static constexpr int kLines = kIsB ? Config::kTileN : Config::kTileM;
   static constexpr int kVectorsK = Config::kTileK / kLanes;
@@ -92,7 +103,7 @@ class Sm80Copy {
   static constexpr bool kLiesKMajor = !kIsB || Config::kUsesTensorCores;
   static constexpr bool kTransposes = Loader::kIsKMajor != kLiesKMajor;
   /// A thread holds 2 of each instruction's 8 columns. B's columns are permuted so that all of its columns in a unit
-  /// of `4 * kLanes` are adjacent, and the epilogue stores whole vectors.
+  /// of `4 * kResultLanes` are adjacent, and the epilogue stores whole vectors.
   static constexpr bool kIsPermuted = kIsB && Config::kUsesTensorCores;
   static_assert(kVectorsPerThread * Config::kThreads == kLines * kVectorsK && kLineStep % 8 == 0);
 
@@ -102,12 +113,13 @@ class Sm80Copy {
   };
 
   static STEPPE_DEVICE unsigned line_of_column(unsigned n) {
-    const unsigned within_unit = n % (4 * kLanes);
-    return n - within_unit + within_unit % kLanes / 2 * Sm80Tile::kMmaN + within_unit / kLanes * 2 + n % 2;
+    const unsigned within_unit = n % (4 * kResultLanes);
+    return n - within_unit + within_unit % kResultLanes / 2 * Sm80Tile::kMmaN + within_unit / kResultLanes * 2 + n % 2;
   }
   static STEPPE_DEVICE unsigned column_of_line(unsigned line) {
-    const unsigned within_unit = line % (4 * kLanes);
-    return line - within_unit + line % Sm80Tile::kMmaN / 2 * kLanes + within_unit / Sm80Tile::kMmaN * 2 + line % 2;
+    const unsigned within_unit = line % (4 * kResultLanes);
+    return line - within_unit + line % Sm80Tile::kMmaN / 2 * kResultLanes + within_unit / Sm80Tile::kMmaN * 2 +
+           line % 2;
   }
 
   /// Where a thread's vector `i` starts in the tile. Along K, threads follow the order of shared memory, so that their
@@ -161,9 +173,11 @@ class Sm80Copy {
   }
 
   STEPPE_DEVICE void compute_and_store(Index k, int i, int stage) const {
-    float values[kLanes] = {};
+    Value values[kLanes] = {};
     Loader::finish(args_, batch_, line_argument(i), k_argument(k, i), {}, cells_[i], values);
-    if (Loader::kOverflow >= 0 && overflows_float16(values)) report(args_.control, Loader::kOverflow);
+    if constexpr (Loader::kOverflow >= 0) {
+      if (overflows_float16(values)) report(args_.control, Loader::kOverflow);
+    }
 #pragma unroll
     for (int j = 0; j < kLanes; ++j) {
       if constexpr (Config::kType == OperandType::kTf32) values[j] = math::round_tf32(values[j]);
@@ -175,7 +189,7 @@ class Sm80Copy {
   }
 
   template <int kCount>
-  static STEPPE_DEVICE void put(char* to, const float (&values)[kCount]) {
+  static STEPPE_DEVICE void put(char* to, const Value (&values)[kCount]) {
     steppe::store(reinterpret_cast<Element*>(to), values);
   }
 

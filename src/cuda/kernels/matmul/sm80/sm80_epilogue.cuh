@@ -28,7 +28,8 @@ class Sm80Epilogue {
   }
 
  private:
-  static constexpr int kLanes = Config::kLanes;
+  using Sum = typename Config::Sum;
+  static constexpr int kLanes = Config::kResultLanes;
   static constexpr int kMmasN = Config::kMmasN;
   static constexpr int kThreadRows = 2 * Config::kMmasM;
   /// A unit is four vectors of columns, one for each thread of a quad.
@@ -56,8 +57,10 @@ class Sm80Epilogue {
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kParts; ++i) {
-      const float* own = sums[i / kMmasN][i % kMmasN];
-      if (slice > 0) parts[((slice - 1) * kParts + i) * kSliceThreads] = float4{own[0], own[1], own[2], own[3]};
+      const Sum* own = sums[i / kMmasN][i % kMmasN];
+      if (slice > 0)
+        parts[((slice - 1) * kParts + i) * kSliceThreads] =
+            float4{as_float(own[0]), as_float(own[1]), as_float(own[2]), as_float(own[3])};
     }
     __syncthreads();
 #pragma unroll 1
@@ -65,25 +68,31 @@ class Sm80Epilogue {
 #pragma unroll
       for (int i = 0; i < kParts; ++i) {
         const float4 part = parts[(other * kParts + i) * kSliceThreads];
-        float* own = sums[i / kMmasN][i % kMmasN];
-        own[0] += part.x, own[1] += part.y, own[2] += part.z, own[3] += part.w;
+        Sum* own = sums[i / kMmasN][i % kMmasN];
+        add_bits(own[0], part.x), add_bits(own[1], part.y), add_bits(own[2], part.z), add_bits(own[3], part.w);
       }
     }
   }
 
-  static STEPPE_DEVICE void gather(const Accumulators& sums, int unit, int i, float (&values)[kLanes]) {
+  static STEPPE_DEVICE void gather(const Accumulators& sums, int unit, int i, Sum (&values)[kLanes]) {
 #pragma unroll
     for (int j = 0; j < kLanes; ++j) values[j] = sums[i / 2][unit * kLanes / 2 + j / 2][i % 2 * 2 + j % 2];
   }
 
   static STEPPE_DEVICE void store_partial_sums(const Arguments& args, const Accumulators& sums, const Place& place) {
-    const Sm80PartialSums<kLanes> partial(args.problem, place.rows);
+    // The launch that adds them up has one width of vectors for all tiles.
+    constexpr int kPartLanes = result_lanes(sizeof(typename Config::Element), false), kParts = kLanes / kPartLanes;
+    const Sm80PartialSums<kPartLanes> partial(args.problem, place.rows);
 #pragma unroll
     for (int item = 0; item < kUnits * kThreadRows; ++item) {
       const int unit = item % kUnits, i = item / kUnits;
-      float values[kLanes];
+      Sum values[kLanes];
       gather(sums, unit, i, values);
-      partial.write(blockIdx.y, place.batch, place.row + 8 * i, place.vector + 4 * unit, values);
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        partial.write(blockIdx.y, place.batch, place.row + 8 * i, (place.vector + 4 * unit) * kParts + part,
+                      values + part * kPartLanes);
+      }
     }
   }
 
@@ -121,7 +130,7 @@ class Sm80Epilogue {
     for (int item = 0; item < kItems; ++item) {
       const int unit = item / kThreadRows, i = item % kThreadRows;
       if (i == 0 && unit > 0) columns = Epilogue::fetch_columns(args, place.batch, vector_of(item));
-      float values[kLanes];
+      Sum values[kLanes];
       gather(sums, unit, i, values);
       const bool inside = (place.row + 8 * i < place.rows) & (place.vector + 4 * unit <= last_vector);
       Epilogue::finish(args, place.batch, row_of(item), vector_of(item), columns, cells[item % kAhead], values, inside);

@@ -22,7 +22,7 @@ struct Sm80Problem {
   /// The last band may have fewer tiles along M.
   int whole_bands = 0;
   Divisor last_band_tiles;
-  /// With several splits, their sums: [splits, batch, M, N in whole vectors].
+  /// With several splits, their sums: [splits, batch, M, N in whole vectors]. Integers lie there as their bits.
   float* partial_sums = nullptr;
 };
 
@@ -52,6 +52,10 @@ struct Sm80Tile {
   int blocks_per_sm = 4;
   int slice_k_bytes = kNarrowSlice;
   int stages = 2;
+  /// 1 or 0: see `result_lanes`.
+  int gives_codes = 0;
+  /// 1 if sums of float8 must have all the bits of a float32.
+  int promotes = 0;
 
   constexpr int tile_m() const { return warps_m * mmas_m * kMmaM; }
   constexpr int tile_n() const { return warps_n * mmas_n * kMmaN; }

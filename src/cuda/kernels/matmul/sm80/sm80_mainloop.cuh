@@ -109,7 +109,7 @@ class Sm80Mainloop {
 #pragma unroll
     for (int column = 0; column < kMmasN; ++column) {
       const int j = runs_backwards ? kMmasN - 1 - column : column;
-      mma_sync<Config::kType>(sums[j], a, b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+      mma_sync<Config::kType, Config::kPromotes>(sums[j], a, b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
     }
   }
 };

@@ -16,6 +16,8 @@ constexpr int kLeastWideStages = 3;
 constexpr int kLoopRegisters = 26;
 constexpr int kLoadingRegisters = 8;
 constexpr int kComputingRegisters = 16;
+/// Turing's kernels for bytes spill sooner than those for halves.
+constexpr int kLoadingRegistersOfBytes = 16;
 constexpr int kLeastFmaOperands = 20;
 /// From here on, two blocks of 96 by 192 have three stages of wide slices each.
 constexpr int kLargeSharedBytes = 220 << 10;
@@ -75,8 +77,10 @@ class TileFitter {
     };
     // Without tensor cores, the compiler keeps as few operands as it must.
     const int fragments = operand_.uses_tensor_cores() ? 4 * (tile.mmas_m + tile.mmas_n) : kLeastFmaOperands;
+    const int loading =
+        operand_.byte_product && !card_.chip->features.cp_async ? kLoadingRegistersOfBytes : kLoadingRegisters;
     return tile.accumulators() + fragments + of_loader(a_, tile.tile_m()) + of_loader(b_, tile.tile_n()) +
-           kLoopRegisters + (a_.uses_cp_async && b_.uses_cp_async ? 0 : kLoadingRegisters) +
+           kLoopRegisters + (a_.uses_cp_async && b_.uses_cp_async ? 0 : loading) +
            (a_.is_copied && b_.is_copied ? 0 : kComputingRegisters);
   }
 

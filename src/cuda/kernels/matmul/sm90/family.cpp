@@ -7,6 +7,7 @@
 #include "base/fail.h"
 #include "cuda/codegen/stage.h"
 #include "cuda/kernels/families.h"
+#include "cuda/kernels/matmul/promotion.h"
 #include "cuda/kernels/matmul/sm90/cost.h"
 #include "cuda/kernels/matmul/sm90/packing.h"
 #include "cuda/kernels/matmul/sm90/tensor_map.h"
@@ -24,6 +25,7 @@ struct Geometry {
   std::vector<Expr> strides;
   Shape result;
   bool is_convolution = true;
+  bool gives_codes = false;
 };
 
 Geometry geometry_of(const Kernel& kernel) {
@@ -33,13 +35,15 @@ Geometry geometry_of(const Kernel& kernel) {
             .groups = conv->groups,
             .x = head->inputs[prim::PackedConv::kX].shape(),
             .strides = kernel.operands[prim::PackedConv::kX].value().strides,
-            .result = head.shape()};
+            .result = head.shape(),
+            .gives_codes = conv->gives_codes};
   }
   const Value a = head->inputs[prim::PackedMatMul::kA];
   return {.x = {1, 1, a.dim(0), a.dim(1)},
           .strides = {0, 0, kernel.operands[prim::PackedMatMul::kA].value().strides[0], 1},
           .result = {1, 1, head.dim(0), head.dim(1)},
-          .is_convolution = head->as<prim::PackedMatMul>()->is_convolution};
+          .is_convolution = head->as<prim::PackedMatMul>()->is_convolution,
+          .gives_codes = head->as<prim::PackedMatMul>()->gives_codes};
 }
 
 Digest digest_of(const ProblemShape& shape) {
@@ -74,7 +78,8 @@ class MatmulRoutine final : public GeneratedRoutine {
  public:
   MatmulRoutine(const Plan& plan, const Kernel& kernel)
       : GeneratedRoutine(plan),
-        operand_(card_.operand(kernel.head->inputs[0].dtype(), plan.target.precision_of(kernel.head->sources))) {
+        operand_(card_.operand(kernel.head->inputs[0], kernel.head->inputs[1],
+                               plan.target.precision_of(kernel.head->sources))) {
     using enum prim::PackedConv::Operand;
     static_assert(int{kX} == prim::PackedMatMul::kA && int{kWeight} == prim::PackedMatMul::kWeight);
     const Geometry geometry = geometry_of(kernel);
@@ -86,12 +91,15 @@ class MatmulRoutine final : public GeneratedRoutine {
     padded_n_ = static_cast<int>(weight.dim(kOutputAxis).offset());
     want_window(geometry);
     shape_.chunks = static_cast<int>(weight.dim(kChunkAxis).offset()) * depth_.taps.value;
+    shape_.gives_codes = geometry.gives_codes;
+    shape_.promotes = needs_promotion(operand_, shape_.depth());
     kind = geometry.is_convolution ? "conv" : "matmul";
     detail = fmt::format("{} wgmma", operand_.name);
 
     std::string support = print_addends_and_epilogue(
-        plan, kernel, signature, Stack::of(kernel.head.shape(), kernel.head.rank() - 1), operand_.lanes());
-    shape_.epilogue_bytes = epilogue_bytes_of(signature);
+        plan, kernel, signature, Stack::of(kernel.head.shape(), kernel.head.rank() - 1), shape_.lanes());
+    // Scaling and converting a sum of bytes takes about as long as moving one byte more.
+    shape_.epilogue_bytes = epilogue_bytes_of(signature) + (operand_.byte_product ? 1 : 0);
     input_ = want_operand(plan, kernel.operands[kX].value());
     weights_ = want_operand(plan, kernel.operands[kWeight].value());
     const bool awaits_weights = !weight->is_constant;
@@ -116,9 +124,11 @@ class MatmulRoutine final : public GeneratedRoutine {
     const std::string members =
         fmt::format("TensorMap map;\n  Sm90Problem problem;{}", is_volume_ ? "\n  Sm90Depth depth;" : "");
     for (const Sm90Tile& tile : tiles_) {
+      const std::string of_bytes =
+          operand_.byte_product ? fmt::format(", {}, {}", tile.gives_codes, tile.promotes) : "";
       const std::string config =
-          fmt::format("Sm90Config<{}, {}, {}, {}, {}, {}>", operand_.device_name, shape_.tile_k_bytes, tile.warpgroups,
-                      tile.mmas_m, tile.tile_n, tile.is_large());
+          fmt::format("Sm90Config<{}, {}, {}, {}, {}, {}{}>", operand_.device_name, shape_.tile_k_bytes,
+                      tile.warpgroups, tile.mmas_m, tile.tile_n, tile.is_large(), of_bytes);
       add_source({.header = "sm90_matmul.cuh",
                   .members = members,
                   .support = support,
@@ -203,7 +213,7 @@ class MatmulRoutine final : public GeneratedRoutine {
   /// Returns the result's images, height and width. A pointwise convolution of evenly spaced pixels sees them as one
   /// line.
   Shape want_geometry(Geometry geometry) {
-    auto& [window, groups, x, strides, result, is_convolution] = geometry;
+    auto& [window, groups, x, strides, result, is_convolution, gives_codes] = geometry;
     if (is_volume_) result = {result[0] * result[1], result[2], result[3]};
     bool is_line = !is_volume_ && shape_.tap_count() == 1 && shape_.strides == std::array{1, 1} &&
                    window.before == Shape{0, 0} && window.after == Shape{0, 0};

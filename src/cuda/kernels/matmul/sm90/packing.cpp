@@ -54,11 +54,18 @@ int choose_tile_k_bytes(std::int64_t bytes) {
   return padded(128) * 6 <= padded(64) * 7 ? 128 : 64;
 }
 
+/// Whether a thread should hold whole vectors of codes. Its tile is then a multiple of 64 wide.
+bool suits_codes(const MatrixWork& work, std::int64_t groups) {
+  constexpr std::int64_t kUnit = std::int64_t{4} * result_lanes(1, true);
+  const std::int64_t outputs = work.shape.back().offset() / groups;
+  return work.gives_codes && (outputs % kUnit == 0 || (groups == 1 && outputs % kUnit > kColumnUnit));
+}
+
 /// From [output, taps..., channel] to the axes of `PackedAxis`.
-Value pack_weight(Value weight, const OperandTraits& operand) {
+Value pack_weight(Value weight, const OperandTraits& operand, bool gives_codes) {
   Builder& b = builder_of(weight);
   const int row_bytes = choose_tile_k_bytes(weight.dim(-1).offset() * operand.bytes());
-  const std::int64_t lanes = operand.lanes();
+  const std::int64_t lanes = result_lanes(operand.bytes(), gives_codes);
   const std::int64_t row = row_bytes / operand.bytes();
   const Dim taps = product(Shape(weight.shape().begin() + 1, weight.shape().end() - 1));
   const Dim outputs = round_up(weight.dim(0), kColumnUnit);
@@ -80,7 +87,7 @@ Value pack_weight(Value weight, const OperandTraits& operand) {
   const Value output = times(unit, 4 * lanes) + times(thread, lanes) + times(instruction, 2) + modulo(column, 2);
   // The swizzle of shared memory: bits 7 and up of a byte's address flip bits 4 and up.
   const Value position = b.iota(row, kTileKAxis, 4);
-  const Value flips = times(modulo(over(column, 128 / row_bytes), row_bytes / kVectorBytes), lanes);
+  const Value flips = times(modulo(over(column, 128 / row_bytes), row_bytes / kVectorBytes), operand.lanes());
   const Value channel =
       times(b.iota(floor_div(channels, row), kChunkAxis, 4), row) + b.map(MapOp::kXor, {position, flips});
   const Value packed = b.gather(b.reshape(padded, {outputs, taps, channels}),
@@ -137,7 +144,7 @@ bool merge_groups(Builder& b, Convolution& problem) {
 }  // namespace
 
 Value packed_conv(const MatrixWork& work, prim::Conv conv, const OperandTraits& operand) {
-  const auto& [x, weight, shape, precision] = work;
+  const auto& [x, weight, shape, precision, wants_codes] = work;
   Builder& b = builder_of(x);
   prim::Window& given = conv.window;
   if (!operand.uses_tensor_cores() || !repays_packing(weight, product(ending_in(shape, 1, {})))) return {};
@@ -147,7 +154,8 @@ Value packed_conv(const MatrixWork& work, prim::Conv conv, const OperandTraits& 
     const Value planar = packed_conv({plain_reshape(x, {x.dim(0), 1, x.dim(1), x.dim(2)}),
                                       b.unsqueeze(weight, {1}),
                                       {shape[0], 1, shape[1], shape[2]},
-                                      precision},
+                                      precision,
+                                      wants_codes},
                                      conv, operand);
     return planar ? plain_reshape(planar, shape) : planar;
   }
@@ -170,7 +178,7 @@ Value packed_conv(const MatrixWork& work, prim::Conv conv, const OperandTraits& 
   Convolution problem{x, weight, conv, &operand};
   prim::Window& window = problem.conv.window;
   if (conv.groups > 1 && !merge_groups(b, problem)) return {};
-  if (must_fold || (may_fold && x.dim(-1).offset() <= kMaxStemChannels))
+  if (must_fold || (may_fold && x.dim(-1).offset() <= std::max<std::int64_t>(kMaxStemChannels, operand.lanes())))
     fold_row_into_channels(problem, shape.rbegin()[1]);
   const auto is_near = [&](const Dim& amount) { return amount.range().high <= reach; };
   if (!std::ranges::all_of(window.before, is_near) || !std::ranges::all_of(window.after, is_near)) {
@@ -182,12 +190,13 @@ Value packed_conv(const MatrixWork& work, prim::Conv conv, const OperandTraits& 
     problem.x = plain_pad(problem.x, on_all_axes(window.before), on_all_axes(window.after), b.scalar(x.dtype(), 0));
     window.before = window.after = Shape(window.taps.size(), 0);
   }
-  return b.add(prim::PackedConv{window, problem.conv.groups}, {problem.x, pack_weight(problem.weight, operand)},
-               x.dtype(), shape);
+  const bool gives_codes = suits_codes(work, problem.conv.groups);
+  return b.add(prim::PackedConv{window, problem.conv.groups, gives_codes},
+               {problem.x, pack_weight(problem.weight, operand, gives_codes)}, sum_type(x, weight), shape);
 }
 
 Value packed_matmul(const MatrixWork& work, const prim::MatMul& product, const OperandTraits& operand) {
-  const auto& [x, weight, shape, precision] = work;
+  const auto& [x, weight, shape, precision, wants_codes] = work;
   const Dim m = steppe::product(ending_in(shape, 1, {}));
   if (!operand.uses_tensor_cores() || weight.rank() != 2 || !repays_packing(weight, m)) return {};
   Builder& b = builder_of(x);
@@ -195,8 +204,10 @@ Value packed_matmul(const MatrixWork& work, const prim::MatMul& product, const O
   // Packing gathers along K, so a run first has a transposing kernel put that axis innermost.
   const Value columns = b.transpose(weight->is_constant ? weight : stored_in_order(weight, {1, 0}), {1, 0});
   const Value one_tap = plain_reshape(columns, {weight.dim(1), 1, 1, weight.dim(0)});
-  const Value packed = b.add(prim::PackedMatMul{product.is_convolution}, {rows, pack_weight(one_tap, operand)},
-                             x.dtype(), {m, weight.dim(1)});
+  const bool gives_codes = suits_codes(work, 1);
+  const Value packed =
+      b.add(prim::PackedMatMul{product.is_convolution, gives_codes}, {rows, pack_weight(one_tap, operand, gives_codes)},
+            sum_type(x, weight), {m, weight.dim(1)});
   return plain_reshape(packed, shape);
 }
 

@@ -16,6 +16,10 @@ constexpr int kMaxSplitK = 8;
 constexpr int kMaxLargeSplitK = 2;
 /// Along K, of a large tile and of each of its splits.
 constexpr int kLeastLargeSteps = 12;
+/// In 8 bits a step is twice as deep, and operands come from L2 no faster.
+constexpr int kLeastLargeDepthOfBytes = 768;
+/// What a thread's registers hold beside an epilogue.
+constexpr int kMostSumRegisters = 128;
 constexpr int kMaxBoxLines = 16;
 constexpr int kLogBand = 3;
 constexpr int kLeastStepsToMulticast = 24;
@@ -58,7 +62,7 @@ std::optional<Box> best_box(const ProblemShape& shape, int tile_m) {
 }
 
 int partial_sum_bytes(const ProblemShape& shape, const Sm90Tile& tile, int split_k) {
-  const int lanes = kVectorBytes / shape.element_bytes;
+  const int lanes = shape.lanes();
   return split_k == 1 ? 0
                       : static_cast<int>(divide_up(split_k_parts(tile, lanes), split_k)) * split_k *
                             split_k_part_bytes(tile, lanes);
@@ -142,8 +146,8 @@ void for_each_schedule(const ProblemShape& shape, const Sm90Tile& tile, const Ca
 
 std::vector<Sm90Tile> tiles_for(const ProblemShape& shape) {
   const int n = shape.n / shape.groups;
-  const int middle = least_wasteful(n, {128, 96});
-  const int wide = least_wasteful(n, {256, 224, 192, 160});
+  const int middle = shape.gives_codes ? 128 : least_wasteful(n, {128, 96});
+  const int wide = shape.gives_codes ? least_wasteful(n, {256, 192}) : least_wasteful(n, {256, 224, 192, 160});
   const bool has_taps = shape.tap_count() > 1;
   std::vector<Sm90Tile> tiles{{.tile_n = 32}};
   if (n <= 32) tiles.insert(tiles.end(), {{.mmas_m = 2, .tile_n = 32}, {.mmas_m = 4, .tile_n = 32}});
@@ -155,8 +159,17 @@ std::vector<Sm90Tile> tiles_for(const ProblemShape& shape) {
   if (wide == 256 && n % 192 == 0) tiles.push_back({.warpgroups = 2, .tile_n = 192});
   if (wide != 160 && n > 512 && divide_up(n, 160) * 160 <= n + n / 20)
     tiles.push_back({.warpgroups = 2, .tile_n = 160});
-  std::erase_if(tiles, [&](const Sm90Tile& tile) { return shape.groups > 1 && n % tile.tile_n != 0; });
-  for (Sm90Tile& tile : tiles) tile.is_deep = shape.chunks * shape.tap_count() >= kLeastLargeSteps;
+  if (n > 64 && shape.promotes) tiles.push_back({.warpgroups = 2, .tile_n = middle});
+  for (Sm90Tile& tile : tiles) {
+    tile.is_deep = shape.element_bytes == 1 ? shape.depth() >= kLeastLargeDepthOfBytes
+                                            : shape.chunks * shape.tap_count() >= kLeastLargeSteps;
+    tile.gives_codes = shape.gives_codes;
+    tile.promotes = shape.promotes;
+  }
+  std::erase_if(tiles, [&](const Sm90Tile& tile) {
+    return (shape.groups > 1 && n % tile.tile_n != 0) || tile.tile_n % (4 * shape.lanes()) != 0 ||
+           tile.sum_registers() > kMostSumRegisters;
+  });
   return tiles;
 }
 

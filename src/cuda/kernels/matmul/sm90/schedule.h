@@ -26,10 +26,15 @@ struct ProblemShape {
   std::array<int, 2> dilations{1, 1};
   /// M is only a bound, and the kernel reads the count that it depends on.
   bool is_counted = false;
+  /// See `Sm90Tile`.
+  bool gives_codes = false;
+  bool promotes = false;
   std::int64_t batch = 1;
   std::array<std::int64_t, 2> extents{1, 1};  ///< Of the result.
 
   bool operator==(const ProblemShape&) const = default;
+  int lanes() const { return result_lanes(element_bytes, gives_codes); }
+  int depth() const { return chunks * tap_count() * tile_k_bytes / element_bytes; }
   int tap_count() const { return taps[0] * taps[1]; }
   int span(int axis) const { return (taps.at(axis) - 1) * dilations.at(axis); }
   std::int64_t m() const { return batch * extents[0] * extents[1]; }

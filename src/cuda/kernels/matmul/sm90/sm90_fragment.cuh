@@ -29,7 +29,7 @@ class Sm90Fragment {
 
   /// An instruction's accumulators come in fours, for 8 columns: two adjacent columns of a row, then of the row 8
   /// below.
-  static STEPPE_DEVICE float& sum_at(typename Config::Accumulators& sums, int unit, int row, int lane) {
+  static STEPPE_DEVICE typename Config::Sum& sum_at(typename Config::Accumulators& sums, int unit, int row, int lane) {
     const int four = unit * kLanes / 2 + lane / 2;
     return sums[row / 2][four * 4 + row % 2 * 2 + lane % 2];
   }

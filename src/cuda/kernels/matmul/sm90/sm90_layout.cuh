@@ -27,6 +27,7 @@ constexpr int kMaxStagesA = 16;
 constexpr int kMaxStagesB = 40;
 /// For the barriers, and for aligning what follows them.
 constexpr int kSm90HeaderBytes = 2 * kSwizzleAlignment;
+constexpr int kPromotedDepth = 1024;
 
 /// What is compiled into a variant. Two producer warps follow the consumer warpgroups.
 struct Sm90Tile {
@@ -36,25 +37,30 @@ struct Sm90Tile {
   int tile_n = 32;
   /// K takes enough steps to repay some more work for each tile.
   bool is_deep = false;
+  /// See `result_lanes`.
+  bool gives_codes = false;
+  /// Float8 sums move from the tensor cores into a second set of accumulators, every `kPromotedDepth` along K.
+  bool promotes = false;
 
   constexpr int tile_m() const { return kWgmmaM * warpgroups * mmas_m; }
   constexpr int accumulators() const { return mmas_m * tile_n / 2; }
+  constexpr int sum_registers() const { return accumulators() * (promotes ? 2 : 1); }
   constexpr int consumer_threads() const { return kWarpgroupSize * warpgroups; }
   /// The consumers have enough registers only with the producers', which then fill a warpgroup (setmaxnreg).
-  constexpr bool reallocates_registers() const { return warpgroups > 1 || accumulators() > 96; }
+  constexpr bool reallocates_registers() const { return warpgroups > 1 || sum_registers() > 96; }
   constexpr int threads() const {
     return consumer_threads() + (reallocates_registers() ? kWarpgroupSize : 2 * kWarpSize);
   }
-  constexpr int blocks_per_sm() const { return warpgroups > 1 ? 1 : accumulators() <= 32 ? 3 : 2; }
+  constexpr int blocks_per_sm() const { return warpgroups > 1 ? 1 : sum_registers() <= 32 ? 3 : 2; }
   constexpr int consumer_registers() const {
-    return warpgroups > 1 ? 232 : reallocates_registers() ? 216 : accumulators() <= 32 ? 96 : 168;
+    return warpgroups > 1 ? 232 : reallocates_registers() ? 216 : sum_registers() <= 32 ? 96 : 168;
   }
   constexpr bool allows_split_k() const { return tile_m() == kWgmmaM || (is_large() && tile_m() == 2 * kWgmmaM); }
   /// Only large tiles are taken in bands, and share their weights in a cluster. Their partial sums overwrite the
   /// stages.
   constexpr bool is_large() const { return is_deep && tile_m() > kWgmmaM && tile_n >= 96; }
   /// Where a multiprocessor has several blocks, one's epilogue runs under another's products anyway.
-  constexpr bool defers_epilogue() const { return is_large() && blocks_per_sm() == 1; }
+  constexpr bool defers_epilogue() const { return is_large() && blocks_per_sm() == 1 && !promotes; }
 };
 
 /// Split-K shares a tile out in parts. A part is one warp's rows of a unit: four vectors of `lanes` columns.

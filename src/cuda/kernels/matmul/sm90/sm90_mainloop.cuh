@@ -34,7 +34,7 @@ class Sm90Mainloop {
         release(next);
       } while (--loads > 0);
     } else if (p_.is_b_resident) {
-      unsigned b = first_b_;
+      unsigned b = first_b_ + (Config::kPromotes ? b_.stage * p_.steps_per_load * kStepB : 0);
 #pragma unroll 1
       do {
         await_stages();
@@ -63,6 +63,19 @@ class Sm90Mainloop {
       } while (--loads > 0);
     }
     end(sums);
+  }
+
+  /// The same in stretches of about `kPromotedDepth`, each of which starts from zero and is added in full precision.
+  STEPPE_DEVICE void accumulate_promoting(Accumulators& sums, int loads) {
+    const int stretch = max(divide_natural(kPromotedDepth / Config::kTileK, p_.steps_per_load), 1);
+#pragma unroll 1
+    for (; loads > 0; loads -= stretch) {
+      Accumulators part = {};
+      accumulate(part, min(loads, stretch));
+#pragma unroll
+      for (int i = 0; i < kMmasM * Config::kTileN / 2; ++i)
+        sums[i % kMmasM][i / kMmasM] += part[i % kMmasM][i / kMmasM];
+    }
   }
 
   // The same a step at a time, for a caller with other work to do between them. With a halo, B must be streamed.

@@ -18,7 +18,11 @@ STEPPE_DEVICE void consume(const Arguments& args, const Scheduler& scheduler, co
     Sm90Epilogue<Config, Arguments, Addends, Epilogue> epilogue(args, {scheduler, tile, warp}, split_k);
     typename Config::Accumulators sums = {};
     epilogue.prefetch(sums, tile == scheduler.first_tile());
-    mainloop.accumulate(sums, scheduler.loads);
+    if constexpr (Config::kPromotes) {
+      mainloop.accumulate_promoting(sums, scheduler.loads);
+    } else {
+      mainloop.accumulate(sums, scheduler.loads);
+    }
     if constexpr (Config::kAllowsSplitK) {
       if (scheduler.log_split_k > 0) split_k.opaque().reduce(sums, args.problem, pipeline);
     }
@@ -94,12 +98,12 @@ STEPPE_DEVICE void sm90_matmul(const Arguments& args, const TensorMap& map) {
     if (threadIdx.x == kConsumers + kWarpSize) produce_b<Config>(scheduler, pipeline, args.control);
   } else {
     if constexpr (Config::kReallocatesRegisters) setmaxnreg_inc<Config::kConsumerRegisters>();
-    using Deferred = Sm90DeferredEpilogue<Config, Arguments, Addends, Epilogue>;
+    using Deferred = typename Sm90Deferring<Config, Arguments, Addends, Epilogue>::Type;
     const bool splits_k = scheduler.log_split_k > 0;
     const Sm90SplitK<Config> split_k(scheduler.log_split_k, scheduler.split, warp);
     if (splits_k && threadIdx.x == 0 && scheduler.first_tile() < scheduler.tiles) split_k.expect_parts(pipeline);
     if (splits_k || scheduler.multicasts()) cluster_wait();
-    if constexpr (Config::kDefersEpilogue && Deferred::kIsPossible) {
+    if constexpr (Config::kDefersEpilogue && Deferred::kIsPossible && !kIsLong<Epilogue>) {
       consume_deferring<Config, Deferred>(args, scheduler, pipeline, split_k, warp);
     } else {
       consume<Config, Addends, Epilogue>(args, scheduler, pipeline, split_k, warp);

@@ -10,10 +10,10 @@ template <OperandType kOperand, int kKBytes, auto... kTileMembers>
 struct Sm90Config {
   static constexpr OperandType kType = kOperand;
   static constexpr int kElementBytes = sizeof(typename ElementOf<kOperand>::Type);
-  /// The elements in a vector.
-  static constexpr int kLanes = kVectorBytes / kElementBytes;
 
   static constexpr Sm90Tile kTile{kTileMembers...};
+  /// The results in a vector.
+  static constexpr int kLanes = result_lanes(kElementBytes, kTile.gives_codes);
   static constexpr int kTileM = kTile.tile_m(), kTileN = kTile.tile_n;
   static constexpr int kTileKBytes = kKBytes, kTileK = kKBytes / kElementBytes;
   static constexpr int kMmasM = kTile.mmas_m;
@@ -26,8 +26,11 @@ struct Sm90Config {
                        kParts = split_k_parts(Sm90Tile{kTileMembers...}, kLanes);
   static constexpr bool kIsLarge = kTile.is_large();
   static constexpr bool kDefersEpilogue = kTile.defers_epilogue();
+  static constexpr bool kPromotes = kTile.promotes;
+  static constexpr int kSumRegisters = kTile.sum_registers();
 
-  using Accumulators = float[kMmasM][kTileN / 2];
+  using Sum = SumOf<kOperand>;
+  using Accumulators = Sum[kMmasM][kTileN / 2];
 };
 
 /// Addresses in shared memory. A stage has a "full" barrier, which TMA completes, and an "empty" one, at which each

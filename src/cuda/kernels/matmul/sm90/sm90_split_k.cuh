@@ -54,8 +54,9 @@ class Sm90SplitK {
       const unsigned full = address_in_peer(pipeline.partial_sums_full(), owner);
 #pragma unroll
       for (int quad = 0; quad < kQuads; ++quad) {
-        const float* part = quad_of(sums, unit, quad);
-        store_to_peer(to + quad * kQuadBytes, part[0], part[1], part[2], part[3], full);
+        const Sum* part = quad_of(sums, unit, quad);
+        store_to_peer(to + quad * kQuadBytes, as_float(part[0]), as_float(part[1]), as_float(part[2]),
+                      as_float(part[3]), full);
       }
     }
     if (owns_any) mbarrier_wait(pipeline.partial_sums_full(), 0);
@@ -68,19 +69,21 @@ class Sm90SplitK {
 #pragma unroll
         for (int quad = 0; quad < kQuads; ++quad) {
           const float4 part = *reinterpret_cast<const float4*>(from + quad * kQuadBytes);
-          float* total = quad_of(sums, unit, quad);
-          total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
+          Sum* total = quad_of(sums, unit, quad);
+          add_bits(total[0], part.x), add_bits(total[1], part.y), add_bits(total[2], part.z),
+              add_bits(total[3], part.w);
         }
       }
     }
   }
 
  private:
+  using Sum = typename Config::Sum;
   static constexpr int kParts = Config::kParts, kPartBytes = Config::kPartBytes;
   static constexpr int kQuadBytes = kWarpSize * kVectorBytes;
   static constexpr int kQuads = kPartBytes / kQuadBytes;
 
-  static STEPPE_DEVICE float* quad_of(typename Config::Accumulators& sums, int unit, int quad) {
+  static STEPPE_DEVICE Sum* quad_of(typename Config::Accumulators& sums, int unit, int quad) {
     constexpr int kOfMma = kQuads / Config::kMmasM;
     return sums[quad / kOfMma] + 4 * (unit * kOfMma + quad % kOfMma);
   }
