@@ -80,7 +80,9 @@ def test_the_real_nvrtc_gives_a_kernel_the_same_code_in_a_batch(tmp_path):
         sums = MatMul(hidden, w)
         steps = QuantizeLinear(sums, scale)
         rounded = DequantizeLinear(steps, scale)
-        z = Tanh(rounded)
+        angles = Atan(rounded)
+        sines = Sinh(angles)
+        z = Asinh(sines)
     }}"""
     onnx.save(model_from_text(text, initializers={"w": noise(32, 32)}), tmp_path / "model.onnx")
     codes = {}

@@ -128,7 +128,8 @@ def test_a_volume_with_computed_weights_and_a_long_epilogue_is_compiled(chip, tm
         sums = Conv<pads=[1,1,1,1,1,1]>(x, w)
         steps = QuantizeLinear(sums, scale)
         rounded = DequantizeLinear(steps, scale)
-        y = Tanh(rounded)
+        angles = Atan(rounded)
+        y = Sinh(angles)
     }""")
     onnx.save(model, tmp_path / "model.onnx")
     real_nvrtc = {"STEPPE_NVRTC": "", "STEPPE_CACHE_DIR": str(tmp_path / "cache")}
