@@ -13,37 +13,66 @@ namespace {
 struct Pass {
   std::string_view name;
   std::unique_ptr<Graph> (*run)(const Graph&, const Target&);
+  /// A pass copies the whole graph, so it runs only if there is such a node.
+  bool (*works_on)(const Node&) = [](const Node&) { return true; };
   bool only_for_gpus = false;
   bool is_needed = false;
-  bool only_for_codes = false;
 };
 
+template <class... Primitives>
+bool is_one_of(const Node& node) {
+  return node.is<Primitives...>();
+}
+
+bool holds_codes(const Node& node) { return is_byte(node.dtype) && !node.is_constant; }
+
 constexpr std::array kPasses{
-    Pass{.name = "scale_operands", .run = scale_operands, .only_for_codes = true},
-    Pass{.name = "unround_attention", .run = unround_attention, .only_for_gpus = true, .only_for_codes = true},
-    Pass{.name = "keep_codes", .run = keep_codes, .only_for_codes = true},
-    Pass{"simplify", simplify},
-    Pass{"limit_suppression", limit_suppression},
-    Pass{"merge_roi_levels", merge_roi_levels, true},
-    Pass{"merge_shared_heads", merge_shared_heads, true},
-    Pass{"fuse_loops", fuse_loops, true},
-    Pass{"step_wide_recurrences", step_wide_recurrences, false, true},
-    Pass{"separate_biases", separate_biases, true},
-    Pass{"fuse_attention", fuse_attention, true},
-    Pass{"merge_projections", merge_projections, true},
-    Pass{"pair_columns", pair_columns, true},
-    Pass{"fold_upsampling", fold_upsampling, true},
-    Pass{.name = "multiply_codes", .run = multiply_codes, .only_for_codes = true},
-    Pass{.name = "fold_scales", .run = fold_scales, .only_for_codes = true},
-    Pass{"fuse_stems", fuse_stems, true},
-    Pass{"join_shortcuts", join_shortcuts, true},
-    Pass{"fuse_pointwise", fuse_pointwise, true},
-    Pass{"merge_siblings", merge_siblings, true},
-    Pass{"sum_tiles", sum_tiles, true},
-    Pass{"squeeze_tile_sums", squeeze_tile_sums, true},
-    Pass{"scale_on_load", scale_on_load, true},
-    Pass{"lower_matrices", lower_matrices, false, true},
-    Pass{"split_reductions", split_reductions, true},
+    Pass{.name = "scale_operands", .run = scale_operands, .works_on = holds_codes},
+    Pass{.name = "unround_attention", .run = unround_attention, .works_on = holds_codes, .only_for_gpus = true},
+    Pass{.name = "keep_codes", .run = keep_codes, .works_on = holds_codes},
+    Pass{.name = "simplify", .run = simplify},
+    Pass{.name = "limit_suppression", .run = limit_suppression, .works_on = is_one_of<prim::Suppress>},
+    Pass{.name = "merge_roi_levels",
+         .run = merge_roi_levels,
+         .works_on = is_one_of<prim::RoiAlign>,
+         .only_for_gpus = true},
+    Pass{.name = "merge_shared_heads",
+         .run = merge_shared_heads,
+         .works_on = is_one_of<prim::Conv>,
+         .only_for_gpus = true},
+    Pass{.name = "fuse_loops", .run = fuse_loops, .works_on = is_one_of<prim::Loop>, .only_for_gpus = true},
+    Pass{.name = "step_wide_recurrences",
+         .run = step_wide_recurrences,
+         .works_on = is_one_of<prim::Recurrence>,
+         .is_needed = true},
+    Pass{.name = "separate_biases", .run = separate_biases, .works_on = is_one_of<prim::MatMul>, .only_for_gpus = true},
+    Pass{.name = "fuse_attention", .run = fuse_attention, .works_on = is_one_of<prim::MatMul>, .only_for_gpus = true},
+    Pass{.name = "merge_projections",
+         .run = merge_projections,
+         .works_on = is_one_of<prim::MatMul>,
+         .only_for_gpus = true},
+    Pass{.name = "pair_columns",
+         .run = pair_columns,
+         .works_on = is_one_of<prim::Conv, prim::MatMul>,
+         .only_for_gpus = true},
+    Pass{.name = "fold_upsampling", .run = fold_upsampling, .works_on = is_one_of<prim::Conv>, .only_for_gpus = true},
+    Pass{.name = "multiply_codes", .run = multiply_codes, .works_on = holds_codes},
+    Pass{.name = "fold_scales", .run = fold_scales, .works_on = holds_codes},
+    Pass{.name = "fuse_stems", .run = fuse_stems, .works_on = is_one_of<prim::Conv>, .only_for_gpus = true},
+    Pass{.name = "join_shortcuts", .run = join_shortcuts, .works_on = is_one_of<prim::Conv>, .only_for_gpus = true},
+    Pass{.name = "fuse_pointwise", .run = fuse_pointwise, .works_on = is_one_of<prim::Conv>, .only_for_gpus = true},
+    Pass{.name = "merge_siblings", .run = merge_siblings, .works_on = is_one_of<prim::Conv>, .only_for_gpus = true},
+    Pass{.name = "sum_tiles",
+         .run = sum_tiles,
+         .works_on = is_one_of<prim::Conv, prim::Depthwise>,
+         .only_for_gpus = true},
+    Pass{.name = "squeeze_tile_sums",
+         .run = squeeze_tile_sums,
+         .works_on = is_one_of<prim::TileSums>,
+         .only_for_gpus = true},
+    Pass{.name = "scale_on_load", .run = scale_on_load, .works_on = is_one_of<prim::Conv>, .only_for_gpus = true},
+    Pass{.name = "lower_matrices", .run = lower_matrices, .is_needed = true},
+    Pass{.name = "split_reductions", .run = split_reductions, .only_for_gpus = true},
 };
 
 bool names(const Switch& list, std::string_view pass) {
@@ -58,12 +87,10 @@ void print_after(std::string_view pass, const Graph& graph) {
 
 std::unique_ptr<Graph> optimize(std::unique_ptr<Graph> graph, const Target& target) {
   print_after("import", *graph);
-  const bool has_codes =
-      std::ranges::any_of(graph->nodes, [](const Node& node) { return is_byte(node.dtype) && !node.is_constant; });
   for (const Pass& pass : kPasses) {
     const bool is_off =
-        (!pass.is_needed && names(switches::kSkipPasses, pass.name)) || (pass.only_for_codes && !has_codes);
-    if (!is_off && (target.is_gpu() || !pass.only_for_gpus)) graph = pass.run(*graph, target);
+        (!pass.is_needed && names(switches::kSkipPasses, pass.name)) || (pass.only_for_gpus && !target.is_gpu());
+    if (!is_off && std::ranges::any_of(graph->nodes, pass.works_on)) graph = pass.run(*graph, target);
     print_after(pass.name, *graph);
   }
   return graph;
