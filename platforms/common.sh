@@ -13,6 +13,7 @@
 
 root=$top/build-$platform
 libraries=$root/libraries
+build_type=Release
 source "platforms/$platform.sh"
 
 # Runs a function unless it has succeeded since these scripts or the dependency groups last changed.
@@ -139,7 +140,7 @@ build_platform_wheel() {
   echo "Building the $platform wheel for Python $python_version"
   rm -rf "$folder"
   .venv/bin/pip wheel --quiet --disable-pip-version-check --no-deps --no-build-isolation --wheel-dir "$folder" . \
-    --config-settings=build-dir="$root/wheel-$python_version" \
+    --config-settings=build-dir="$root/wheel-$python_version" --config-settings=cmake.build-type=$build_type \
     --config-settings=cmake.args="--toolchain=$top/platforms/$platform.cmake" \
     --config-settings=cmake.define.CUDA_HEADERS="$(cached CUDA_HEADERS)" \
     --config-settings=cmake.define.STEPPE_TARGET_PYTHON="$python_root"
@@ -151,7 +152,7 @@ build_platform_wheel() {
 # A build without Python, for the archive and the tests. The compiler's cache holds the wheels' objects.
 build_without_python() {
   cmake -S . -B "$root/build" -G Ninja --toolchain "$top/platforms/$platform.cmake" --log-level=WARNING \
-    -DSTEPPE_PYTHON=OFF -DCUDA_HEADERS="$(cached CUDA_HEADERS)"
+    -DCMAKE_BUILD_TYPE=$build_type -DSTEPPE_PYTHON=OFF -DCUDA_HEADERS="$(cached CUDA_HEADERS)"
   cmake --build "$root/build" --parallel "$(nproc)" --target "$@"
 }
 
@@ -179,6 +180,7 @@ platform_wheels() {
 
 platform_tests() {
   local version=3.12
+  [[ ${1:-} != --sample ]] || build_type=Quick
   once install_toolchain
   build_platform_wheel $version
   install_for_python $version

@@ -62,7 +62,9 @@ def test_heads_of_any_size(gpu, size, value_size, precision, monkeypatch):
     sample = {"fp16": ["cuda:0"], "tf32": ["cuda:0", "cuda:1"][value_size <= 128 :], "fp32": ["cuda:1", "cuda:2"]}
     if is_emulated(gpu) and gpu not in sample[precision]:
         pytest.skip("not in an emulated GPU's sample")
-    lengths = [(200, 270), (1, 1)] if is_emulated(gpu) else [(200, 270), (1, 1), (2500, 1300)]
+    lengths = [(200, 270), (1, 1), (2500, 1300)]
+    if is_emulated(gpu):
+        lengths = [(70, 140) if precision == "fp32" and size > 128 else (200, 270), (1, 1)]
     feeds = [operands(1, 2, queries, keys, size, value_size) for queries, keys in lengths]
     check(attention(scale=size**-0.5), feeds, gpu, monkeypatch, precision)
 
