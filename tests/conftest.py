@@ -50,13 +50,17 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "posix(what): needs something that Windows or Wine lacks")
 
 
+def uses_gpu(item):
+    chosen = item.callspec.params if hasattr(item, "callspec") else {}
+    return chosen.get("device") == "cuda" or "gpu" in chosen
+
+
 def pytest_runtest_setup(item):
     import support
 
     if ON_WINDOWS and (posix := item.get_closest_marker("posix")):
         pytest.skip(f"needs {posix.args[0]}")
-    chosen = item.callspec.params if hasattr(item, "callspec") else {}
-    if chosen.get("device") != "cuda" and "gpu" not in chosen:
+    if not uses_gpu(item):
         return
     if not EMULATED_CHIPS and support.gpu_problem():
         pytest.skip(f"no usable GPU: {support.gpu_problem()}")
