@@ -3,7 +3,7 @@ if(MSVC)
   add_compile_options(/bigobj /utf-8 /Zc:preprocessor)
 else()
   set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-  # This build type compiles in 60% of the time, for a sample of another platform's tests.
+  # This build type compiles sooner, for a sample of another platform's tests.
   set(CMAKE_CXX_FLAGS_QUICK "-O1 -DNDEBUG")
   # Shapes that pass through floats must round after every operation.
   add_compile_options(-Wall -Wextra -Wno-sign-compare -Wno-missing-field-initializers -ffp-contract=off)
