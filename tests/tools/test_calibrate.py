@@ -58,7 +58,7 @@ def test_it_reports_and_leaves_a_file_that_sessions_accept(calibrated, tmp_path)
     ],
 )
 def test_a_bad_file_is_ignored_with_a_warning(calibrated, change, reason, tmp_path):
-    shutil.copytree(calibrated[0], tmp_path / "cache")
+    shutil.copytree(calibrated[0], tmp_path / "cache", copy_function=shutil.copyfile)  # Wine 8 lacks CopyFile2.
     file = tmp_path / "cache/calibration.json"
     file.write_text(change(file.read_text()))
     (warning,) = run_with(tmp_path / "cache", tmp_path).splitlines()
