@@ -22,9 +22,7 @@ std::vector<bool> find_needed_by_loads(const Program& program) {
 
 }  // namespace
 
-bool encodes(const Instruction& instruction) {
-  return instruction.code == Code::kApply && converts_codes(instruction.op) && is_byte(instruction.type);
-}
+bool encodes(const Instruction& instruction) { return instruction.code == Code::kApply && gives_codes(instruction.op); }
 
 PackedCodes::PackedCodes(const Program& program) : places_(program.size()) {
   const std::vector<bool> stands_alone = find_needed_by_loads(program);
