@@ -157,6 +157,27 @@ def test_kernels_of_steppe_match_nodes_of_onnxruntime():
     assert (diff.causes[0]["op_types"], diff.causes[0]["delta_ms"]) == (["Conv", "Relu"], -1)
 
 
+def steppe_text(kernels, gap):
+    """A profile of kernels, each given as its nodes' names and its microseconds, with gaps between them."""
+    spans, now = [], 0
+    for index, (_, us) in enumerate(kernels):
+        spans += [["kernel", index, -1, now, now + us], ["wait", -1, 0, now + us, now + us + gap]]
+        now += us + gap
+    profile = json.loads((Path(__file__).parents[1] / "data" / "profile_version_1.json").read_text())
+    nodes = [[{"name": name, "op_type": name.title()} for name in names.split()] for names, _ in kernels]
+    profile["kernels"] = [profile["kernels"][0] | {"nodes": some, "on_gpu": True} for some in nodes]
+    run = profile["runs"][0] | {"wall_us": now, "warm_up": False, "spans": spans, "launches": []}
+    return json.dumps(profile | {"labels": ["gaps between kernels"], "runs": [run] * 8})
+
+
+@pytest.mark.parametrize(("fused_us", "verdict"), [(12, "same"), (16, "slower")])
+def test_a_fused_kernel_is_credited_with_the_gaps_that_it_closes(fused_us, verdict):
+    rest = ("gemm", 300)
+    before = steppe_text([("pad", 2), ("conv", 4), ("relu", 2), rest], gap=2)
+    diff = compare(before, steppe_text([("pad conv relu", fused_us), rest], gap=2))
+    assert (diff.verdict, len(diff.causes)) == (verdict, verdict == "slower")
+
+
 def test_a_node_that_left_the_gpu_and_its_copies():
     before = on_gpu([Node("conv", "Conv", 60), Node("up", "ConvTranspose", 40)])
     after = [before[0], Node("Memcpy", "MemcpyToHost", 90, "CUDA"), replace(before[1], us=3000, provider="CPU")]

@@ -84,6 +84,14 @@ class Comparer {
     return std::abs(us) >= std::max(kLeastUs, share * longer_wall_);
   }
 
+  Change total(const Entry& entry, Samples KernelCost::*part) const {
+    Change sum = no_time();
+    for (int side = 0; side < 2; ++side) {
+      for (const int k : entry.sides[side]) sum.add(side, summary(side).kernels[k].*part);
+    }
+    return sum;
+  }
+
   void measure() {
     state_.wall = {{summary(0).walls, summary(1).walls}};
     longer_wall_ = std::max(state_.wall.before(), state_.wall.after());
@@ -92,9 +100,11 @@ class Comparer {
     double paired_us = 0;
     double all_us = 0;
     for (Entry& entry : state_.entries) {
-      entry.change = no_time();
-      for (int side = 0; side < 2; ++side) {
-        for (const int k : entry.sides[side]) entry.change.add(side, summary(side).kernels[k].samples);
+      entry.change = total(entry, &KernelCost::samples);
+      // One kernel may take longer than the several that it replaces, and make that up in the gaps between them.
+      if (entry.is_paired() && entry.sides[0].size() != entry.sides[1].size()) {
+        entry.change.add(total(entry, &KernelCost::gaps));
+        charged_gaps_.add(total(entry, &KernelCost::gaps));
       }
       const std::vector<std::string> types = state_.types_of(entry);
       const auto matrix = std::ranges::find_if(types, is_matrix_operator);
@@ -319,7 +329,10 @@ class Comparer {
     std::map<std::string, Change> parts;
     for (int side = 0; side < 2; ++side) {
       for (const Overhead& overhead : summary(side).overheads) {
-        parts.try_emplace(same_engine ? overhead.label : "", no_time()).first->second.add(side, overhead.samples);
+        Samples samples = overhead.samples;
+        if (overhead.label == summary(side).gap_label)
+          std::ranges::transform(samples, charged_gaps_.samples.at(side), samples.begin(), std::minus());
+        parts.try_emplace(same_engine ? overhead.label : "", no_time()).first->second.add(side, samples);
       }
     }
     for (const auto& [label, change] : parts) {
@@ -426,6 +439,7 @@ class Comparer {
   }
 
   State& state_;
+  Change charged_gaps_ = no_time();  ///< Those that count towards their kernels.
   Drift drift_;
   std::map<std::string, Crowd> crowd_by_operator_;
   std::map<std::string, Drift> drift_by_operator_;

@@ -108,6 +108,20 @@ void sample_overheads(Summary& summary) {
   summary.overheads.push_back({std::nullopt, label, std::move(uncovered)});
 }
 
+void sample_gaps(Summary& summary) {
+  for (KernelCost& cost : summary.kernels) cost.gaps.resize(summary.runs.size());
+  for (std::size_t i = 0; i < summary.runs.size(); ++i) {
+    const std::vector<ProfileSpan>& spans = summary.profile->runs[summary.runs[i]].spans;
+    for (std::size_t k = 2; k < spans.size(); ++k) {
+      const ProfileSpan& gap = spans[k - 1];
+      const bool is_between_kernels = spans[k - 2].kind == SpanKind::kKernel && spans[k].kind == SpanKind::kKernel;
+      if (!is_between_kernels || gap.kind != SpanKind::kWait || gap.kernel >= 0 || gap.label < 0) continue;
+      summary.kernels[spans[k].kernel].gaps[i] += gap.end_us - gap.start_us;
+      summary.gap_label = summary.profile->labels[gap.label];
+    }
+  }
+}
+
 void average_typical_runs(Summary& summary) {
   std::vector<int> ranked(summary.runs.size());
   std::iota(ranked.begin(), ranked.end(), 0);
@@ -218,6 +232,7 @@ Summary::Summary(const Profile& source, const std::optional<std::string>& wanted
     }
   }
   sample_overheads(*this);
+  sample_gaps(*this);
   average_typical_runs(*this);
   if (source.engine == Engine::kOnnxRuntime && std::ranges::any_of(source.kernels, &ProfileKernel::on_gpu)) {
     infer_waits(*this);

@@ -18,6 +18,7 @@ inline double median(const std::vector<double>& values) { return quantile(values
 
 struct KernelCost {
   Samples samples;
+  Samples gaps;   ///< The GPU's idle time between the kernel before and this one. An overhead counts it too.
   double us = 0;  ///< This and the rest are those of a typical run.
   double calls = 0;
   double flops = 0;
@@ -62,6 +63,7 @@ struct Summary {
   std::vector<KernelCost> kernels;      ///< One for each of the profile's.
   std::vector<int> order;               ///< The kernels that ran, as they first did.
   std::vector<Overhead> overheads;
+  std::optional<std::string> gap_label;  ///< Of the overhead that holds the kernels' gaps.
   std::vector<Stall> stalls;
   std::vector<std::string> notes;
 };
