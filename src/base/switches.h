@@ -53,8 +53,6 @@ constexpr Switch kNoGraphs{"STEPPE_NO_GRAPHS"};
 constexpr Switch kNoLaunchThread{"STEPPE_NO_LAUNCH_THREAD"};
 /// Starts each kernel only when the one before has ended: no programmatic dependent launch.
 constexpr Switch kNoChaining{"STEPPE_NO_CHAINING"};
-/// Gives independent kernels branches of their own in a CUDA graph, where they would overlap in one chain.
-constexpr Switch kForkGraphs{"STEPPE_FORK_GRAPHS"};
 /// With 1 every run leaves room for others on its GPU, and with 0 none does. Unless set, those that overlap do.
 constexpr Switch kSharedGpu{"STEPPE_SHARED_GPU"};
 /// Gives Hopper the matrix kernels of other chips.

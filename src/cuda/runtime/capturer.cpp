@@ -65,9 +65,8 @@ void append_calls(const Gpu& gpu, CUstream stream, std::span<KernelCall> calls) 
   if (calls.empty()) return;
   const CaptureState state = capture_state(stream);
   std::vector<CUgraphNode> nodes;
-  std::vector<CUgraphNode> last = add_calls(gpu, state.graph, state.dependencies, calls, nodes);
-  check(driver().update_capture_dependencies(stream, last.data(), last.size(), CU_STREAM_SET_CAPTURE_DEPENDENCIES),
-        "extend a capture");
+  CUgraphNode last = add_calls(gpu, state.graph, state.dependencies, calls, nodes);
+  check(driver().update_capture_dependencies(stream, &last, 1, CU_STREAM_SET_CAPTURE_DEPENDENCIES), "extend a capture");
 }
 
 void append(const Gpu& gpu, CUstream stream, CaptureRecording& recording) {

@@ -13,8 +13,6 @@ struct KernelCall {
   CUfunction function = nullptr;
   /// It may start before the previous kernel has ended.
   bool programmatic_dependent_launch = false;
-  /// In a graph, it may wait for what the previous kernel waits for, and not for that kernel.
-  bool may_fork = false;
   /// See `Launch::shares_gpu`.
   bool shares_gpu = false;
   /// Set for the kernel that sets a conditional node's handle: the number of calls in each branch. They follow it.

@@ -1,16 +1,11 @@
 #include "cuda/runtime/launch_graph.h"
 
 #include <cstring>
-#include <utility>
 
-#include "base/fail.h"
 #include "cuda/runtime/stream.h"
 
 namespace steppe::cuda {
 namespace {
-
-/// Each branch has an edge from each of those before it.
-constexpr std::size_t kMaxForks = 4;
 
 /// The driver copies the parameter that `argument` points to.
 CUDA_KERNEL_NODE_PARAMS node_for(const KernelCall& call, void** argument) {
@@ -26,7 +21,7 @@ CUDA_KERNEL_NODE_PARAMS node_for(const KernelCall& call, void** argument) {
           .kernelParams = argument};
 }
 
-/// With `may_overlap`, the dependencies are kernels of the same run.
+/// With `may_overlap`, the one dependency is a kernel of the same run.
 CUgraphNode add_kernel(CUgraph graph, std::span<const CUgraphNode> dependencies, bool may_overlap, KernelCall& call) {
   const Driver& api = driver();
   void* argument = call.launch.parameter.data();
@@ -48,11 +43,11 @@ CUgraphNode add_kernel(CUgraph graph, std::span<const CUgraphNode> dependencies,
     check(api.cuGraphKernelNodeSetAttribute(node, CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, &carveout),
           "give a graph's kernel its L1 cache");
   }
-  for (CUgraphNode dependency : dependencies.subspan(followed)) {
+  if (is_programmatic) {
     CUgraphEdgeData edge{};
     edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
     edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
-    check(api.cuGraphAddDependencies_v2(graph, &dependency, &node, &edge, 1),
+    check(api.cuGraphAddDependencies_v2(graph, dependencies.data(), &node, &edge, 1),
           "add a programmatic dependency to a graph");
   }
   return node;
@@ -60,12 +55,10 @@ CUgraphNode add_kernel(CUgraph graph, std::span<const CUgraphNode> dependencies,
 
 }  // namespace
 
-std::vector<CUgraphNode> add_calls(const Gpu& gpu, CUgraph graph, std::span<const CUgraphNode> dependencies,
-                                   std::span<KernelCall> calls, std::vector<CUgraphNode>& nodes) {
+CUgraphNode add_calls(const Gpu& gpu, CUgraph graph, std::span<const CUgraphNode> dependencies,
+                      std::span<KernelCall> calls, std::vector<CUgraphNode>& nodes) {
   const Driver& api = driver();
-  // The ends of the branches that run side by side, and the kernels that they all wait for.
-  std::vector<CUgraphNode> ends;
-  std::vector<CUgraphNode> stem;
+  CUgraphNode previous = nullptr;
   for (std::size_t next = 0; next < calls.size();) {
     KernelCall& call = calls[next++];
     CUgraphNodeParams if_node{.type = CU_GRAPH_NODE_TYPE_CONDITIONAL};
@@ -74,29 +67,17 @@ std::vector<CUgraphNode> add_calls(const Gpu& gpu, CUgraph graph, std::span<cons
       check(api.cuGraphConditionalHandleCreate(&if_node.conditional.handle, graph, gpu.context, 0, 0),
             "make a graph's condition");
       call.control.condition = if_node.conditional.handle;
+      std::memcpy(call.launch.parameter.data(), &call.control, sizeof call.control);
     }
-    const bool forks = call.may_fork && !stem.empty() && ends.size() < kMaxForks;
-    if (forks) call.control.independent = 0;
-    if (forks || call.branches) std::memcpy(call.launch.parameter.data(), &call.control, sizeof call.control);
-    if (ends.empty()) {
-      ends = {add_kernel(graph, dependencies, /*may_overlap=*/false, call)};
-    } else if (forks) {
-      ends.push_back(add_kernel(graph, stem, /*may_overlap=*/true, call));
-    } else if (call.control.independent != 0) {
-      ends.back() = add_kernel(graph, {&ends.back(), 1}, /*may_overlap=*/true, call);
-    } else {
-      stem = std::exchange(ends, {add_kernel(graph, ends, /*may_overlap=*/true, call)});
-      if (!call.programmatic_dependent_launch) stem.clear();
-    }
-    nodes.push_back(ends.back());
+    nodes.push_back(previous == nullptr ? add_kernel(graph, dependencies, /*may_overlap=*/false, call)
+                                        : add_kernel(graph, {&previous, 1}, /*may_overlap=*/true, call));
+    previous = nodes.back();
     if (!call.branches) continue;
-    expect(ends.size() == 1, "the kernel that chooses a branch waits for all before it");
-    stem.clear();
-    check(api.cuGraphAddNode_v2(ends.data(), graph, &nodes.back(), nullptr, 1, &if_node), "add a branch to a graph");
+    check(api.cuGraphAddNode_v2(&previous, graph, &nodes.back(), nullptr, 1, &if_node), "add a branch to a graph");
     for (std::size_t side = 0; side < 2; next += call.branches->at(side++))
       add_calls(gpu, if_node.conditional.phGraph_out[side], {}, calls.subspan(next, call.branches->at(side)), nodes);
   }
-  return ends;
+  return previous;
 }
 
 void LaunchGraph::build() noexcept {

@@ -17,10 +17,10 @@ struct Recording {
   std::vector<void*> addresses;
 };
 
-/// Adds `calls` to `graph` in order, starting after `dependencies`, and the node of each call to `nodes`. Returns
-/// the nodes that nothing follows.
-std::vector<CUgraphNode> add_calls(const Gpu& gpu, CUgraph graph, std::span<const CUgraphNode> dependencies,
-                                   std::span<KernelCall> calls, std::vector<CUgraphNode>& nodes);
+/// Adds `calls` to `graph` as a chain that starts after `dependencies`, and the node of each call to `nodes`. Returns
+/// the chain's last node.
+CUgraphNode add_calls(const Gpu& gpu, CUgraph graph, std::span<const CUgraphNode> dependencies,
+                      std::span<KernelCall> calls, std::vector<CUgraphNode>& nodes);
 
 /// A recording as a CUDA graph.
 ///

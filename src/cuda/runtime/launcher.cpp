@@ -42,7 +42,6 @@ void Launcher::launch(const step::Launch& step) {
                    .independent = call_.programmatic_dependent_launch && !must_wait_for_previous_ ? 1U : 0U,
                    .phase = step.phase,
                    .counts = context_.counts()};
-  call_.may_fork = loaded_.settings.forks_graphs && call_.control.independent != 0;
   if (!loaded_.prepare(frame_, call_)) return;
   if (is_indirect) upload_arguments();
 

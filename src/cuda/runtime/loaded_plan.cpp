@@ -30,7 +30,6 @@ RunSettings read_settings(const Card& card) {
   settings.synchronizes_each_launch = switches::kSync.is_on();
   settings.programmatic_dependent_launch =
       card.chip->features.programmatic_dependent_launch && !switches::kNoChaining.is_on();
-  settings.forks_graphs = switches::kForkGraphs.is_on();
   settings.uses_graphs = !settings.synchronizes_each_launch && !switches::kNoGraphs.is_on();
   // A range names only what its own thread launches.
   settings.uses_launch_thread =

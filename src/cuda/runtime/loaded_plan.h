@@ -15,7 +15,6 @@ namespace steppe::cuda {
 struct RunSettings {
   bool programmatic_dependent_launch = false;
   bool uses_graphs = false;
-  bool forks_graphs = false;
   /// A readback or a loop keeps every run from being one graph.
   bool runs_in_pieces = false;
   bool uses_launch_thread = false;
