@@ -19,6 +19,8 @@ from bench.harness import PORTABLE, PRECISIONS, Result, command_line, open_sessi
 from bench.measures import sweeps
 
 USUAL_TARGETS = ["resnet50", "bert_base", "unet_nchw", "ocr_rec"]
+# A forced tile would also force these fusions, and the sweep would miss the layers that they take.
+UNFUSED = {"STEPPE_SKIP_PASSES": "fuse_stems,fuse_pointwise"}
 
 
 def percent_lost(run: sweeps.Table, times: dict[str, dict[str, float]]) -> float:
@@ -56,7 +58,7 @@ def main(suite: str, arguments: list[str]) -> int:
 
     with (
         tempfile.TemporaryDirectory() as cache,
-        mock.patch.dict(os.environ, PORTABLE, STEPPE_RATES_OF=options.rates_of, STEPPE_CACHE_DIR=cache),
+        mock.patch.dict(os.environ, PORTABLE | UNFUSED, STEPPE_RATES_OF=options.rates_of, STEPPE_CACHE_DIR=cache),
     ):
         swept = [(measure(sweeps.sweep, *job), measure(sweeps.unforced, *job)) for job in jobs]
         for precision in options.precisions:

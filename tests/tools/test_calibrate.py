@@ -54,7 +54,7 @@ def test_it_reports_and_leaves_a_file_that_sessions_accept(calibrated, tmp_path)
         (lambda text: text.replace("0.0", "0.5", 1), "is damaged"),
         (lambda text: "[" * 500_000 + "]" * 500_000, "is damaged"),
         (lambda text: "", "is damaged"),
-        (lambda text: text.replace('"version": 1', '"version": 0'), "is for another version of Steppe"),
+        (lambda text: text.replace('"version": 2', '"version": 1'), "is for another version of Steppe"),
     ],
 )
 def test_a_bad_file_is_ignored_with_a_warning(calibrated, change, reason, tmp_path):

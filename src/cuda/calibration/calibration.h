@@ -21,6 +21,8 @@ enum CostTerm : std::uint8_t {
   kWaves,
   kIsSplit,
   kPartialSumsPerSm,
+  /// `kDepthOfBusiestSm` again, if the windows' pixels are no whole number of cache lines.
+  kRaggedDepth,
   kCostTermCount,
 };
 

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kSweeps = 300;
 /// How firmly a weight is held to its usual value, and a problem's offset to zero, beside the pull of the samples.
-constexpr double kPullOfUsualWeight = 0.003;
+constexpr double kPullOfUsualWeight = 0.01;
 constexpr double kPullOfNoOffset = 0.1;
 
 double least_time(const TimedProblem& problem) {
@@ -56,8 +56,8 @@ struct Unknown {
   }
 };
 
-/// Non-negative least squares on relative errors, with most care for the candidates near a problem's best. Each problem
-/// has an offset of its own, for what slows all its candidates alike and so bears on no choice.
+/// Non-negative least squares on relative errors. Each problem has an offset of its own, for what slows all its
+/// candidates alike and so bears on no choice.
 Calibration regress(const std::vector<TimedProblem>& problems, std::size_t left_out) {
   const double unit = nanoseconds_per_cycle(problems);
   Calibration result = usual_calibration(problems);
@@ -70,10 +70,9 @@ Calibration regress(const std::vector<TimedProblem>& problems, std::size_t left_
   std::vector<double> residuals;
   for (std::size_t i = 0; i < problems.size(); ++i) {
     if (i == left_out) continue;
-    const double least = least_time(problems[i]);
     for (const auto& [estimate, nanoseconds] : problems[i]) {
       const double cycles = nanoseconds / unit;
-      const double scale = least / nanoseconds / cycles;
+      const double scale = 1 / cycles;
       for (int term = 0; term < kCostTermCount; ++term)
         weights[estimate.tile].at(term).column.emplace_back(residuals.size(), estimate.terms.at(term) * scale);
       offsets[i].column.emplace_back(residuals.size(), scale);

@@ -18,7 +18,7 @@ namespace steppe::cuda {
 namespace {
 
 /// To be raised whenever the kernels or the terms of their cost model change.
-constexpr int kCalibrationVersion = 1;
+constexpr int kCalibrationVersion = 2;
 constexpr std::uintmax_t kMostCalibrationBytes = 1 << 20;
 
 using Weights = decltype(Calibration::weights);

@@ -130,6 +130,7 @@ CostVector CostModel::terms(const ProblemShape& shape, const Schedule& schedule)
   terms[kDepthOfWaves] = waves * depth;
   terms[kBlocksOfBusiestSm] = static_cast<double>(blocks_of_sm);
   terms[kWaves] = waves;
+  if (shape.is_ragged) terms[kRaggedDepth] = terms[kDepthOfBusiestSm];
   if (schedule.splits > 1) {
     terms[kIsSplit] = 1;
     terms[kPartialSumsPerSm] =

@@ -16,6 +16,8 @@ struct ProblemShape {
   std::int64_t k = 0;
   /// What the scratch memory has room for.
   std::int64_t most_splits = 1;
+  /// See `kRaggedDepth`.
+  bool is_ragged = false;
 
   std::int64_t tiles(const Sm80Tile& tile) const;
 };

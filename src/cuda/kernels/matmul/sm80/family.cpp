@@ -59,7 +59,8 @@ class MatmulRoutine final : public GeneratedRoutine {
                              .m = most(frame, m_),
                              .n = get(frame, n_),
                              .k = get(frame, k_),
-                             .most_splits = get(frame, most_splits_)};
+                             .most_splits = get(frame, most_splits_),
+                             .is_ragged = is_ragged_};
     if (shape.batch == 0 || shape.m == 0 || shape.n == 0 || (control.phase > 0 && shape.most_splits == 1)) return false;
     const Schedule schedule = fixed_       ? *fixed_
                               : is_forced_ ? model_->numbered(shape, std::max<std::int64_t>(forced_tile(), 0))
@@ -113,6 +114,12 @@ class MatmulRoutine final : public GeneratedRoutine {
     std::swap(columns.lines[0], columns.length);
     const Loader a =
         print_loader(plan, kernel, signature, operand_, kA, Stack::of(inputs[kA].shape(), extents.line_axes));
+    const bool is_convolution = kernel.head->as<prim::MatMul>()->is_convolution;
+    if (is_convolution) reversible_input = first_input();
+    triggers_early = is_convolution;
+    const Value pixels = base_of(inputs[kA]);
+    is_ragged_ = is_convolution && pixels.rank() > 0 && pixels.dim(-1) != extents.k &&
+                 pixels.dim(-1).known_factor() * operand_.bytes() % Sm80Tile::kWideSlice != 0;
     const Loader b = print_loader(plan, kernel, signature, operand_, kB, columns);
     std::string results = print_epilogue(plan, kernel, signature, extents.result, lanes_);
     const std::string rows = print_extents(plan, kernel, signature, {extents.m});
@@ -123,8 +130,8 @@ class MatmulRoutine final : public GeneratedRoutine {
 
     model_.emplace(tiles_for(n.range().high, operand_, a.cost, b.cost, card_), operand_, card_);
     if (!is_forced_ && std::ranges::all_of(Shape{extents.batch, extents.m, n, extents.k}, &Expr::is_constant))
-      fixed_ = schedule_at_load(
-          {extents.batch.offset(), extents.m.offset(), n.offset(), extents.k.offset(), extents.most_splits.offset()});
+      fixed_ = schedule_at_load({extents.batch.offset(), extents.m.offset(), n.offset(), extents.k.offset(),
+                                 extents.most_splits.offset(), is_ragged_});
     // Trials compile all variants at once, and so on all cores.
     const bool needs_all = !fixed_ || card_.trial;
     for (int tile = 0; tile < model_->tiles().size(); ++tile) {
@@ -187,6 +194,7 @@ class MatmulRoutine final : public GeneratedRoutine {
   const OperandTraits& operand_;
   /// The results in a vector, except in the tiles that give codes.
   int lanes_;
+  bool is_ragged_ = false;
   int scratch_;
   Wanted batch_;
   Wanted m_;
