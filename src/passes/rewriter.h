@@ -60,7 +60,8 @@ std::unique_ptr<Graph> scale_operands(const Graph& graph, const Target& target);
 std::unique_ptr<Graph> unround_attention(const Graph& graph, const Target& target);
 /// Pools, joins and reshapes codes rather than floats, and chooses each quantised tensor's sign.
 std::unique_ptr<Graph> keep_codes(const Graph& graph, const Target& target);
-/// Folds zero padding into convolutions, and constant scales and shifts into their weights.
+/// Folds zero padding into convolutions, and constant scales and shifts into their weights. Gives an empty bin of a
+/// spectrum the phase 0.
 std::unique_ptr<Graph> simplify(const Graph& graph, const Target& target);
 /// Stops each non-maximum suppression at the last box that anything uses.
 std::unique_ptr<Graph> limit_suppression(const Graph& graph, const Target& target);

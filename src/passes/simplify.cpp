@@ -27,11 +27,27 @@ class Simplifier {
       if (linear.weight->is_constant && value.dtype() == DType::kFloat32) linears_[value] = linear;
       return build(linear);
     }
+    if (value->is_map(MapOp::kAtan)) return phase_of_bin(value);
     if (value->is_map(MapOp::kPow)) return small_power(value);
     return value->is<prim::Map>() && value->inputs.size() == 2 ? extend_linear(value) : Value();
   }
 
  private:
+  /// Exporters spell a spectrum's phase as atan(imaginary / real), which is NaN for an empty bin. Such files rely on a
+  /// transform's rounding errors, but an FFT of a constant often has none.
+  Value phase_of_bin(Value angle) {
+    const auto is_of_spectrum = [](Value part) {
+      while (part->is<prim::View, prim::Reshape>() || part->is_map(MapOp::kCast)) part = part->inputs[0];
+      return part->is<prim::Fourier>();
+    };
+    const Value slope = angle->inputs[0];
+    if (!slope->is_map(MapOp::kDiv) || !std::ranges::all_of(slope->inputs, is_of_spectrum)) return {};
+    const Value imaginary = r_[slope->inputs[0]];
+    const Value zero = b_.scalar(angle.dtype(), 0);
+    const Value is_empty = b_.map(MapOp::kAnd, {b_.equal(imaginary, zero), b_.equal(r_[slope->inputs[1]], zero)});
+    return b_.map(MapOp::kAtan, {b_.select(is_empty, zero, r_[slope])});
+  }
+
   /// A product with a flattened feature map reads that in the order in which it is stored, and permutes the weight.
   void flatten_as_stored(Linear& linear) {
     const Value flat = r_[linear.anchor->inputs[0]];

@@ -6,7 +6,7 @@ import pytest
 import steppe
 from operator_cases import f32, i64, is_emulated, model_of, noise, op
 from steppe import errors
-from support import open_session, raises, random_array
+from support import open_session, raises, random_array, run
 
 # The error's root mean square over the result's: a few roundings.
 ALLOWED = {"float16": 1e-3, "float32": 6e-7, "float64": 2e-15}
@@ -101,3 +101,17 @@ def test_rows_that_only_the_gpu_counts(device):
 def test_an_empty_signal_is_refused(device):
     with raises(errors.InvalidArgument, "the transform's length is 0, but only 1 to 268435456 are supported"):
         session_of([op("DFT", "x")], "float32", ["N", "L", 2], device).run(None, {"x": noise(2, 0, 2)})
+
+
+def test_an_empty_bin_has_a_phase(device):
+    """As in a vocoder whose source is constant between its voiced sounds."""
+    window = np.hanning(21)[:20].astype(np.float32)
+    spectrum = op("STFT", "x", i64(5), window)
+    real, imaginary = (op("Gather", spectrum, i64(part), axis=3) for part in (0, 1))
+    x = np.concatenate([np.full((1, 60, 1), -0.022), np.zeros((1, 60, 1)), noise(1, 60, 1)]).astype(np.float32)
+    model = model_of([op("Atan", op("Div", imaginary, real))], {"x": x}, 20)[0]
+    (constant, silent, noisy) = run(model, {"x": x}, device)[0]
+    assert np.isfinite(constant).all()
+    assert not silent.any()
+    expected = np.fft.rfft(x[2, :20, 0] * window)
+    np.testing.assert_allclose(noisy[0], np.arctan(expected.imag / expected.real), atol=1e-4)
