@@ -42,6 +42,16 @@ def test_every_half_gets_its_activation(device, name):
     np.testing.assert_allclose(got, expected, rtol=2**-11 + 1e-5, atol=1e-5)
 
 
+def test_every_half_gets_its_silu(gpu):
+    """The formula's error is absolute: for a negative x, it takes the difference of two near numbers."""
+    x = EVERY_HALF[np.isfinite(EVERY_HALF)]
+    model, _ = model_of([op("Mul", "x", op("Sigmoid", "x"))], {"x": x}, 21)
+    (got,) = open_session(model, gpu, "tf32").run(None, {"x": x})
+    with np.errstate(over="ignore"):
+        expected = x / (1 + np.exp(-x.astype(np.float64)))
+    np.testing.assert_allclose(got, expected, rtol=2**-11 + 1e-5, atol=1e-4)
+
+
 def norm(x):
     return op("LayerNormalization", x, np.ones(32, np.float32))
 

@@ -52,4 +52,14 @@ std::optional<Gelu> as_gelu(const Program& program, const Signature& signature, 
   return std::nullopt;
 }
 
+std::optional<Register> as_silu(const Program& program, Register product) {
+  const Instruction& outer = program[product];
+  for (int side = 0; side < 2 && applies(outer, MapOp::kMul); ++side) {
+    const Instruction& factor = program[outer.operands[side]];
+    const Instruction& gate = factor.code == Instruction::Code::kRoundTo ? program[factor.operands[0]] : factor;
+    if (applies(gate, MapOp::kSigmoid) && gate.operands[0] == outer.operands[1 - side]) return gate.operands[0];
+  }
+  return std::nullopt;
+}
+
 }  // namespace steppe::cuda

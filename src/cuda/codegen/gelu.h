@@ -1,5 +1,5 @@
-// Finds GELUs in scalar code. Under a product, a GPU is limited by its power, and each instruction for each element
-// costs about 1% of the time.
+// Finds GELUs and SiLUs in scalar code. Under a product, a GPU is limited by its power, and each instruction for each
+// element costs about 1% of the time.
 #pragma once
 
 #include <optional>
@@ -21,5 +21,8 @@ struct Gelu {
 std::optional<double> number_in(const Instruction& instruction, const Signature& signature);
 
 std::optional<Gelu> as_gelu(const Program& program, const Signature& signature, Register product);
+
+/// x, if `product` is x * sigmoid(x), with or without a rounding of the second factor.
+std::optional<Register> as_silu(const Program& program, Register product);
 
 }  // namespace steppe::cuda

@@ -160,12 +160,15 @@ std::string Printer::expression(Register at) const {
       if (const Instruction* quotient = rounded_quotient(at))
         return fmt::format("round_quotient(r{}, r{})", quotient->operands[0], quotient->operands[1]);
       if (const auto decoded = decoding(at)) return *decoded;
-      return quick_gelu(at).value_or(application(instruction.op, at, operands));
+      return quick_activation(at).value_or(application(instruction.op, at, operands));
   }
 }
 
-std::optional<std::string> Printer::quick_gelu(Register at) const {
-  const auto gelu = may_approximate_ && !is_decisive_[at] ? as_gelu(program_, signature_, at) : std::nullopt;
+std::optional<std::string> Printer::quick_activation(Register at) const {
+  if (!may_approximate_ || is_decisive_[at] || program_[at].type != DType::kFloat32) return std::nullopt;
+  if (const auto x = stores_halves_ ? as_silu(program_, at) : std::nullopt)
+    return fmt::format("silu_for_halves(r{})", *x);
+  const auto gelu = as_gelu(program_, signature_, at);
   if (!gelu) return std::nullopt;
   if (gelu->step == MapOp::kTanh) return fmt::format("quick_tanh_gelu(r{}, r{})", gelu->x, gelu->argument);
   if (!stores_halves_) return std::nullopt;

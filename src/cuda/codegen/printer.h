@@ -47,7 +47,7 @@ class Printer {
   const Instruction* rounded_quotient(Register at) const;
   std::string expression(Register at) const;
   std::string application(MapOp op, Register at, const std::vector<std::string>& operands) const;
-  std::optional<std::string> quick_gelu(Register at) const;
+  std::optional<std::string> quick_activation(Register at) const;
   /// The conversion of a packed byte to float32, if `at` is one.
   std::optional<std::string> decoding(Register at) const;
   std::string encoding(Register at) const;

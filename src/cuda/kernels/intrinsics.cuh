@@ -184,6 +184,12 @@ __device__ __forceinline__ float quick_exp2(float x) {
   return x;
 }
 
+/// PTX promises a relative error of 2^-11.
+__device__ __forceinline__ float quick_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 /// Within 2 units in the last place, over the whole range.
 __device__ __forceinline__ float quick_divide(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -329,6 +329,9 @@ STEPPE_DEVICE float quick_erf(float x) {
   return copysignf(1.F - quick_exp2(slope * a), x);
 }
 
+/// x * sigmoid(x), with one special function where that form takes two.
+STEPPE_DEVICE float silu_for_halves(float x) { return fmaf(0.5F * x, quick_tanh(0.5F * x), 0.5F * x); }
+
 /// x / 2 * (1 + erf(x * scale)) to 1e-5, as max(x, 0) less a tail. `scale` is a constant near the root of a half. The
 /// polynomial is a minimax fit to the logarithm of the normal distribution's tail.
 STEPPE_DEVICE float gelu_for_halves(float x, float scale) {

@@ -85,6 +85,7 @@ unsigned max_of_quads(unsigned a, unsigned b) {
 
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
+inline float quick_tanh(float x) { return tanhf(x); }
 inline float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float quick_divide(float a, float b) { return a / b; }
 inline float quick_reciprocal(float x) { return 1 / x; }
