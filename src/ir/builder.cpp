@@ -53,6 +53,7 @@ class Fingerprint {
   void operator()(const prim::Depthwise& layer) {
     take(layer.window, layer.conv.value_or(prim::Window()), layer.takes_max, std::bit_cast<int>(layer.padding));
   }
+  void operator()(const prim::Peak& peak) { take(peak.negates, peak.column); }
   void operator()(const prim::CacheUpdate& update) {
     take(update.axis, update.is_circular, update.cleared_end.value_or(-1));
   }

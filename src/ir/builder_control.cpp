@@ -26,7 +26,7 @@ bool is_harmless(const Node& node) {
         return true;
       },
       [](const OneOf<prim::Scatter, prim::RoiAlign, prim::Recurrence, prim::RecurrenceStep, prim::State, prim::Iterate,
-                     prim::Moments, prim::Fourier, prim::TileSums> auto&) { return false; },
+                     prim::Moments, prim::Fourier, prim::TileSums, prim::Peak> auto&) { return false; },
       [](const In<Category::kLeaf, Category::kTransfer> auto&) { return true; },
       [](const In<Category::kAnchor, Category::kMarker, Category::kHostStep> auto&) { return false; });
 }

@@ -35,7 +35,7 @@ class Folder {
         [&](const prim::Reduce& reduce) { return reduced(reduce, index); },
         [&](const prim::Scan& scan) { return scanned(scan, index); },
         [](const OneOf<prim::Input, prim::Constant, prim::Known, prim::Scatter, prim::CacheUpdate, prim::Scores,
-                       prim::TileSums, prim::State> auto&) { return std::nullopt; },
+                       prim::TileSums, prim::Peak, prim::State> auto&) { return std::nullopt; },
         [](const NeverFused auto&) { return std::nullopt; });
   }
 

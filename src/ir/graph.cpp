@@ -36,6 +36,17 @@ std::vector<bool> live_nodes(const Graph& graph) {
   return live;
 }
 
+std::vector<bool> find_loop_bodies(const Graph& graph) {
+  std::vector<bool> is_in_loop;
+  int depth = 0;
+  for (const Node& node : graph.nodes) {
+    if (node.is<prim::Repeat>()) --depth;
+    is_in_loop.push_back(depth > 0);
+    if (node.is<prim::Loop>()) ++depth;
+  }
+  return is_in_loop;
+}
+
 std::vector<Values> users_of(const Graph& graph) {
   const std::vector<bool> live = live_nodes(graph);
   std::vector<Values> users(graph.nodes.size());

@@ -151,6 +151,8 @@ bool mentions_count(const Expr& expr, const Expr& count);
 
 /// For each node, whether an output or an effect needs it, or its count.
 std::vector<bool> live_nodes(const Graph& graph);
+/// For each node, whether it is in the body of a loop.
+std::vector<bool> find_loop_bodies(const Graph& graph);
 /// For each node, the live nodes that read it, each once and in order.
 std::vector<Values> users_of(const Graph& graph);
 

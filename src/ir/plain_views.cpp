@@ -41,6 +41,15 @@ Value base_of(Value value) {
   return value;
 }
 
+bool is_rearrangement(Value value) {
+  return value->is<prim::Reshape>() || (value->is<prim::View>() && value->as<prim::View>()->permutes);
+}
+
+bool keeps_values(Value value) {
+  return is_rearrangement(value) ||
+         (value->is_map(MapOp::kCast) && value.dtype() == DType::kFloat32 && is_half(value->inputs[0].dtype()));
+}
+
 Value main_input(Value x) {
   const auto whole = std::ranges::find(x->inputs, x.size(), &Value::size);
   return x->is<prim::Map>() && whole != x->inputs.end() ? *whole : x->inputs[0];

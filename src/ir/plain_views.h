@@ -21,6 +21,11 @@ Value stored_in_order(Value x, const Axes& order);
 /// What is left of `value` without its outer Views and Reshapes.
 Value base_of(Value value);
 
+/// A Reshape or a permuting View: each element of its input appears exactly once.
+bool is_rearrangement(Value value);
+/// The same, or a widening of halves.
+bool keeps_values(Value value);
+
 /// The input of a map that is not broadcast, if it has one, and otherwise a node's first.
 Value main_input(Value x);
 

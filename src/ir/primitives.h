@@ -298,6 +298,16 @@ struct TileSums {
   static Dim slots(const Shape& x) { return ceil_div(x[1], kSlotSide) * ceil_div(x[2], kSlotSide); }
 };
 
+/// (x, zeros [2, kSlots, columns]) -> float32 [kSlots]: terms whose greatest is that of zero and all of x, or of -x.
+/// The kernel that stores x raises them atomically, in one column of a copy of `zeros` that each run makes first.
+struct Peak {
+  static constexpr Traits kTraits{"peak", Category::kFusible};
+  enum Operand : std::uint8_t { kX, kZeros };
+  static constexpr int kSlots = 8;
+  bool negates = false;
+  std::int64_t column = 0;
+};
+
 /// (a [m, k], weight): a MatMul whose weight a kernel family has laid out for itself.
 struct PackedMatMul {
   static constexpr Traits kTraits{"packed_matmul", Category::kAnchor};
@@ -437,7 +447,7 @@ using Primitive =
                  prim::Scatter, prim::Sort, prim::Compact, prim::Suppress, prim::RoiAlign, prim::If, prim::Else,
                  prim::EndIf, prim::Yield, prim::Merge, prim::Loop, prim::Repeat, prim::Carried, prim::Recurrence,
                  prim::RecurrenceStep, prim::State, prim::Iterate, prim::Moments, prim::Scan, prim::Fourier,
-                 prim::QuantizedMatMul, prim::CacheUpdate, prim::Depthwise, prim::TileSums>;
+                 prim::QuantizedMatMul, prim::CacheUpdate, prim::Depthwise, prim::TileSums, prim::Peak>;
 
 /// For the handlers of `Node::dispatch`.
 template <class P, class... Primitives>

@@ -113,7 +113,7 @@ void for_each_expr(Primitive& primitive, const std::function<void(Expr&)>& visit
           [](OneOf<prim::Map, prim::Reshape, prim::Concat, prim::Gather, prim::Scatter, prim::Reduce, prim::Stored,
                    prim::Scores, prim::State, prim::MatMul, prim::PackedMatMul, prim::QuantizedMatMul, prim::Attention,
                    prim::Sort, prim::Compact, prim::RoiAlign, prim::Recurrence, prim::Iterate, prim::Moments,
-                   prim::Scan, prim::Fourier, prim::Else, prim::EndIf, prim::TileSums> auto&) {},
+                   prim::Scan, prim::Fourier, prim::Else, prim::EndIf, prim::TileSums, prim::Peak> auto&) {},
           [](In<Category::kLeaf, Category::kTransfer> auto&) {}},
       primitive);
 }

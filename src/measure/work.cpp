@@ -79,7 +79,7 @@ class Counter {
         },
         [](const OneOf<prim::State, prim::Iterate, prim::View, prim::Reshape, prim::Pad, prim::Concat, prim::Gather,
                        prim::Scatter, prim::Stored, prim::CacheUpdate, prim::Sort, prim::Compact, prim::Suppress,
-                       prim::RoiAlign, prim::TileSums> auto&) { return 0.0; },
+                       prim::RoiAlign, prim::TileSums, prim::Peak> auto&) { return 0.0; },
         [](const In<Category::kLeaf, Category::kMarker, Category::kTransfer, Category::kHostStep> auto&) {
           return 0.0;
         });

@@ -89,6 +89,36 @@ std::vector<bool> find_never_negative(const Graph& graph) {
   return found;
 }
 
+std::unique_ptr<Graph> fuse_ranges(const Graph& graph, const Target& target) {
+  // L2 takes one atomic at a time on each of its slices, so the slots lie this far apart.
+  constexpr std::int64_t kColumnUnit = 288;
+  const std::vector<bool> is_in_loop = find_loop_bodies(graph);
+  const auto tensor_of = [&](Value end) {
+    const Value reduce = clipped_extreme(end, end->is_map(MapOp::kMin) ? MapOp::kMin : MapOp::kMax);
+    if (!reduce || reduce->is_constant || is_in_loop[end->id]) return Value();
+    Value made = reduce->inputs[0];
+    while (keeps_values(made)) made = made->inputs[0];
+    const bool has_kernel = is_anchor(made) || made->is<prim::Map, prim::Reduce, prim::Gather>();
+    return has_kernel && made->scope == end->scope ? reduce->inputs[0] : Value();
+  };
+  const std::int64_t ends =
+      std::ranges::count_if(graph.nodes, [&](const Node& node) { return !!tensor_of(Value(&node)); });
+  Rewriter r(graph, target);
+  Builder& b = r.builder();
+  std::int64_t column = 0;
+  return r.apply([&](Value end) {
+    const Value x = tensor_of(end);
+    if (!x) return x;
+    constexpr int kSlots = prim::Peak::kSlots;
+    const bool negates = end->is_map(MapOp::kMin);
+    const Value zeros = b.known(end.dtype(), {2, kSlots, round_up(Expr(ends), kColumnUnit)}, {0});
+    const Value terms = b.add(prim::Peak{negates, column++}, {r[x], zeros}, end.dtype(), {kSlots});
+    Value peak = b.slice(terms, 0, 0, 1);
+    for (int slot = 1; slot < kSlots; ++slot) peak = b.max(peak, b.slice(terms, 0, slot, 1));
+    return b.reshape(negates ? -peak : peak, {});
+  });
+}
+
 Value reduce_range_in_chunks(Rewriter& r, Value scale, std::int64_t chunk) {
   const Value zero_point = scale->is_map(MapOp::kSelect) && scale.rank() == 0 ? zero_point_beside(r, scale) : Value();
   const auto range = zero_point ? as_dynamic_range(zero_point) : std::nullopt;

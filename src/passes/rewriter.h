@@ -104,6 +104,8 @@ std::unique_ptr<Graph> squeeze_tile_sums(const Graph& graph, const Target& targe
 std::unique_ptr<Graph> scale_on_load(const Graph& graph, const Target& target);
 /// Leaves only the convolutions and products that the target has kernels for.
 std::unique_ptr<Graph> lower_matrices(const Graph& graph, const Target& target);
+/// Has the kernel that stores a tensor find the ends of its dynamic range.
+std::unique_ptr<Graph> fuse_ranges(const Graph& graph, const Target& target);
 /// Splits reductions that one block would take too long over into two stages.
 std::unique_ptr<Graph> split_reductions(const Graph& graph, const Target& target);
 

@@ -44,9 +44,11 @@ FusedCode::Sites FusedCode::sites_at(const Points& points) const {
 
 const Placement* FusedCode::placement_of(Value value) const {
   const auto found = plan_.placements.find(value);
-  return found == plan_.placements.end() || (value == kernel_.root && !kernel_.copies) || value == kernel_.codes
-             ? nullptr
-             : &found->second;
+  if (found == plan_.placements.end()) return nullptr;
+  if (kernel_.copies) return &found->second;
+  const bool is_own = kernel_.kind == Kernel::Kind::kElement ? std::ranges::count(kernel_.members, value) != 0
+                                                             : value == kernel_.root || value == kernel_.codes;
+  return is_own ? nullptr : &found->second;
 }
 
 Registers FusedCode::evaluate(Value value, const Points& points) { return at(value, sites_at(points)); }
@@ -82,6 +84,8 @@ void FusedCode::store_root(Points points) {
   const auto first_of_codes = kernel_.stores.end() - kernel_.stores_of_codes;
   for (auto placement = kernel_.stores.begin(); placement != kernel_.stores.end(); ++placement)
     store(*placement, points, placement < first_of_codes ? values : evaluate(kernel_.codes, points));
+  for (const SideResult& side : kernel_.side_results)
+    side.value->is<prim::Peak>() ? raise_peak(side, points, values) : store_once(side, points.front());
 }
 
 Point FusedCode::point_in_result(Value view, const Point& point) {
@@ -151,9 +155,8 @@ Registers FusedCode::compute(Value value, const Sites& sites) {
       [&](const prim::Stored&) { return at(value->inputs[0], sites); },
       [&](const prim::Iota&) { return compute_iota(value, sites); },
       [&](const OneOf<prim::View, prim::Reshape> auto&) { return compute_view(value, sites); },
-      [&](const OneOf<prim::Input, prim::Constant, prim::Scatter, prim::Scores, prim::State, prim::TileSums> auto&) {
-        return unplaced();
-      },
+      [&](const OneOf<prim::Input, prim::Constant, prim::Scatter, prim::Scores, prim::State, prim::TileSums,
+                      prim::Peak> auto&) { return unplaced(); },
       [&](const NeverFused auto&) { return unplaced(); });
 }
 

@@ -81,6 +81,9 @@ class FusedCode {
   Registers load(const Placement& placement, const Sites& sites);
   bool strays(const Expr& offset) const;
   void store(const Placement& placement, const Points& points, const Registers& values);
+  void raise_peak(const SideResult& peak, const Points& points, const Registers& values);
+  /// Stores the scalar if `point` is the root's first.
+  void store_once(const SideResult& scalar, const Point& point);
 
   const Plan& plan_;
   const Kernel& kernel_;

@@ -128,4 +128,26 @@ void FusedCode::store(const Placement& placement, const Points& points, const Re
   }
 }
 
+void FusedCode::raise_peak(const SideResult& peak, const Points& points, const Registers& values) {
+  const bool negates = peak.value->as<prim::Peak>()->negates;
+  const Register zero = writer_.constant(DType::kFloat32, 0);
+  Register end = zero;
+  for (std::size_t i = 0; i < points.size(); ++i) {
+    const Register term = writer_.apply(MapOp::kSelect, {points[i].guard, values[i], zero});
+    end = writer_.apply(negates ? MapOp::kMin : MapOp::kMax, {end, term});
+  }
+  // As a parameter, the column leaves layers the same code.
+  writer_.add({.code = Instruction::Code::kRaise,
+               .type = DType::kFloat32,
+               .width = prim::Peak::kSlots,
+               .immediate = writer_.use_buffer(peak.place.buffer, true, peak.place.offset),
+               .operands = {writer_.index(peak.place.strides[0]), writer_.apply(MapOp::kAbs, {end})}});
+}
+
+void FusedCode::store_once(const SideResult& scalar, const Point& point) {
+  const Expr flat = offset_of(row_major_placement(0, kernel_.root.shape()), point.index);
+  const Point only{Index(scalar.value.rank()), writer_.narrow(point.guard, equal(flat, 0))};
+  store(scalar.place, {only}, evaluate(scalar.value, {{only.index}}));
+}
+
 }  // namespace steppe

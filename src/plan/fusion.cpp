@@ -115,18 +115,6 @@ bool repeats_input(Value user, int position) {
   return false;
 }
 
-/// For each node, whether it is in the body of a loop.
-std::vector<bool> find_loop_bodies(const Graph& graph) {
-  std::vector<bool> is_in_loop;
-  int depth = 0;
-  for (const Node& node : graph.nodes) {
-    if (node.is<prim::Repeat>()) --depth;
-    is_in_loop.push_back(depth > 0);
-    if (node.is<prim::Loop>()) ++depth;
-  }
-  return is_in_loop;
-}
-
 /// For each node, whether it is a small tensor of what a sort or a count has selected, such as a detector's boxes.
 std::vector<bool> find_small_selections(const Graph& graph) {
   std::vector<bool> found;
@@ -136,6 +124,17 @@ std::vector<bool> find_small_selections(const Graph& graph) {
     found.push_back((size.has(Origin::kCount) && size.range().high <= kLaunchBoundSelection) ||
                     ((node.is<prim::Sort>() || (follows && !is_anchor(Value(&node)))) &&
                      size.range().high <= kLaunchBoundElements));
+  }
+  return found;
+}
+
+/// For each node, whether it is a scalar that follows from peaks and constants alone, as a dynamic scale does.
+std::vector<bool> find_scalars_of_peaks(const Graph& graph) {
+  std::vector<bool> found(graph.nodes.size());
+  const auto is_known = [&](Value input) { return found[input->id] || input->is<prim::Peak>() || input->is_constant; };
+  for (const Node& node : graph.nodes) {
+    found[node.id] = node.is<prim::Map, prim::View, prim::Reshape>() && !node.is_constant &&
+                     std::ranges::all_of(node.inputs, is_known) && product(node.shape) == 1;
   }
   return found;
 }
@@ -152,6 +151,7 @@ class Fuser {
         is_unstorable_(find_unstorable_nodes(graph_)),
         is_in_loop_(find_loop_bodies(graph_)),
         is_small_selection_(find_small_selections(graph_)),
+        is_scalar_of_peaks_(find_scalars_of_peaks(graph_)),
         uses_(graph_.nodes.size()) {}
 
   std::vector<Role> run() {
@@ -167,6 +167,9 @@ class Fuser {
     for (const Value output : graph_.outputs) require_stored(output, true);
     const std::vector<bool> live = live_nodes(graph_);
     for (const Node& node : graph_.nodes) {
+      if (live[node.id] && node.is<prim::Peak>()) find_writer_of_peak(Value(&node));
+    }
+    for (const Node& node : graph_.nodes) {
       if (live[node.id]) survey(Value(&node));
     }
     for (auto node = graph_.nodes.rbegin(); node != graph_.nodes.rend(); ++node) {
@@ -179,6 +182,34 @@ class Fuser {
   void require_stored(Value value, bool in_run) {
     roles_[value->id].is_stored = true;
     roles_[value->id].is_read_in_run |= in_run;
+  }
+
+  void find_writer_of_peak(Value peak) {
+    Value x = peak->inputs[prim::Peak::kX];
+    while (!is_region_root(x) && keeps_values(x)) x = x->inputs[0];
+    for (const Value stored : {peak, x, peak->inputs[prim::Peak::kZeros]}) require_stored(stored, true);
+    roles_[peak->id].beside = x;
+  }
+
+  /// Element kernels compute a scalar of peaks themselves. One of them writes it for the other kernels, if those wait
+  /// for its root anyway, as a product waits for its codes. So a dynamic scale needs no launch.
+  void find_writer_of_scalar(Value value) {
+    std::vector<Use>& uses = uses_[value->id];
+    const auto is_element = [&](const Use& use) { return plan_.kernels[use.kernel].kind == Kernel::Kind::kElement; };
+    const auto others = std::ranges::stable_partition(uses, is_element);
+    const auto writer = std::find_if(uses.begin(), others.begin(), [&](const Use& use) {
+      const Kernel& kernel = plan_.kernels[use.kernel];
+      const Role& root = roles_[kernel.root->id];
+      return !kernel.scatters() && std::ranges::all_of(others, [&](const Use& other) {
+        return std::ranges::count(root.readers, other.kernel) != 0 ||
+               std::ranges::count(root.operand_uses, other.kernel, &Role::OperandUse::kernel) != 0;
+      });
+    });
+    if (others.empty() || writer == others.begin()) return;
+    Role& role = roles_[value->id];
+    role.beside = plan_.kernels[writer->kernel].root;
+    for (const Use& other : others) role.readers.push_back(other.kernel);
+    uses.erase(others.begin(), others.end());
   }
 
   void survey(Value value) {
@@ -277,7 +308,9 @@ class Fuser {
 
   bool may_inline(Value value) const {
     const std::vector<Use>& uses = uses_[value->id];
-    if (is_unstorable_[value->id] || (value->is<prim::Gather>() && value->as<prim::Gather>()->is_lookup)) return true;
+    if (is_unstorable_[value->id] || is_scalar_of_peaks_[value->id] ||
+        (value->is<prim::Gather>() && value->as<prim::Gather>()->is_lookup))
+      return true;
     const auto any = [&](auto predicate) { return std::any_of(uses.begin(), uses.end(), predicate); };
     if (value->is_constant && any([&](const Use& use) { return !plan_.kernels[use.kernel].is_setup; })) {
       const auto* view = value->as<prim::View>();
@@ -351,6 +384,7 @@ class Fuser {
     Role& role = roles_[value->id];
     const int region = region_[value->id];
     if (region < 0 && !role.is_stored && may_inline(value)) {
+      if (is_scalar_of_peaks_[value->id]) find_writer_of_scalar(value);
       for (const Use& use : uses_[value->id]) {
         Values& members = plan_.kernels[use.kernel].members;
         if (members.back() != value) members.push_back(value);
@@ -370,7 +404,7 @@ class Fuser {
     } else if (value->is<prim::Yield, prim::Merge>() || (value->is<prim::Concat>() && is_better_by_parts(value))) {
       role.by_parts = true;
       for (const Value part : value->inputs) require_stored(part, !value->is_constant);
-    } else if (!value->is<prim::Input, prim::Carried, prim::TileSums>() && !is_uploaded(value)) {
+    } else if (!value->is<prim::Input, prim::Carried, prim::TileSums, prim::Peak>() && !is_uploaded(value)) {
       role.kernel = static_cast<int>(plan_.kernels.size());
       Kernel& kernel = plan_.kernels.emplace_back();
       kernel.head = kernel.root = value;
@@ -433,6 +467,7 @@ class Fuser {
   std::vector<bool> is_unstorable_;
   std::vector<bool> is_in_loop_;
   std::vector<bool> is_small_selection_;
+  std::vector<bool> is_scalar_of_peaks_;
   std::vector<std::vector<Use>> uses_;
   /// Of the indices at which pictures are sampled.
   std::vector<Shape> place_shapes_;

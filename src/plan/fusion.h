@@ -19,6 +19,8 @@ struct Role {
   bool by_parts = false;
   /// The kernel whose root it is, or -1.
   int kernel = -1;
+  /// For a `SideResult`: the root of the kernel that writes it.
+  Value beside;
   /// The kernels whose fused code loads it.
   std::vector<int> readers;
   std::vector<OperandUse> operand_uses;

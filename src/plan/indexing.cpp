@@ -64,10 +64,6 @@ Expr offset_of(const Placement& placement, const Index& index) {
   return join_remainders(offset);
 }
 
-bool is_rearrangement(Value value) {
-  return value->is<prim::Reshape>() || (value->is<prim::View>() && value->as<prim::View>()->permutes);
-}
-
 Shape without_trailing_units(Shape shape) {
   while (!shape.empty() && shape.back() == 1) shape.pop_back();
   return shape;

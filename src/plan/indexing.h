@@ -19,8 +19,6 @@ Index index_in_input(const Node& view, const Index& index);
 Index index_in_result(const Node& view, const Index& index);
 Expr offset_of(const Placement& placement, const Index& index);
 
-/// A Reshape or a permuting View: each element of its input appears exactly once.
-bool is_rearrangement(Value value);
 /// A permuting View that makes another axis the innermost, where both axes may be long. Elements that are neighbours in
 /// memory on one side of it lie far apart on the other.
 bool crosses_layouts(Value value);

@@ -65,7 +65,11 @@ class Placer {
       if (node.is<prim::Loop, prim::Repeat>()) place_turn(Value(&node));
     }
     for (auto node = graph_.nodes.rbegin(); node != graph_.nodes.rend(); ++node) {
-      if (roles_[node->id].is_stored) settle(Value(&*node));
+      if (roles_[node->id].beside) {
+        place_side_result(Value(&*node));
+      } else if (roles_[node->id].is_stored) {
+        settle(Value(&*node));
+      }
     }
     return std::move(traffic_);
   }
@@ -265,6 +269,29 @@ class Placer {
     traffic_.reads.push_back({plan_.placements.at(value).buffer});
   }
 
+  /// A column of the copy of its zeros, which is made before anything else.
+  Placement home_of_peak(Value value) {
+    const prim::Peak& peak = *value->as<prim::Peak>();
+    const Value zeros = value->inputs[prim::Peak::kZeros];
+    if (!peaks_.contains(zeros)) {
+      peaks_[zeros] = new_buffer(zeros, zeros.dtype(), Buffer::Home::kArena, false);
+      late_copies_[zeros->id].push_back({.to = peaks_[zeros], .cause = value});
+    }
+    const Placement& all = peaks_[zeros];
+    return {all.buffer, all.strides[0] * (peak.negates ? 1 : 0) + peak.column, {all.strides[1]}};
+  }
+
+  void place_side_result(Value value) {
+    const Role& role = roles_[value->id];
+    const int writer = roles_[role.beside->id].kernel;
+    const bool is_peak = value->is<prim::Peak>();
+    const Placement& home = plan_.placements[value] =
+        is_peak ? home_of_peak(value) : new_buffer(value, value.dtype(), Buffer::Home::kArena, false);
+    plan_.kernels.at(writer).side_results.push_back({value, home});
+    if (is_peak) traffic_.reads[writer].push_back(home.buffer);
+    for (const int reader : role.readers) traffic_.reads[reader].push_back(home.buffer);
+  }
+
   void settle(Value value) {
     InterruptCheck::poll();
     const Role& role = roles_[value->id];
@@ -305,6 +332,10 @@ class Placer {
   std::unordered_map<int, int> counters_;
   std::vector<std::vector<Placement>> homes_;
   std::vector<std::vector<Copy>> late_copies_;
+  /// By their first part.
+  std::unordered_multimap<Value, Prefix> prefixes_;
+  /// For the zeros of peaks, their copy.
+  std::unordered_map<Value, Placement> peaks_;
   Traffic traffic_;
 };
 

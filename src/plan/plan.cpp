@@ -26,6 +26,14 @@ void credit_sources(Plan& plan, const std::vector<Values>& users, const std::vec
 
 }  // namespace
 
+std::vector<int> Kernel::written_buffers() const {
+  std::vector<int> buffers;
+  for (const Placement& store : stores) buffers.push_back(store.buffer);
+  for (const SideResult& side : side_results) buffers.push_back(side.place.buffer);
+  if (scratch >= 0) buffers.push_back(scratch);
+  return buffers;
+}
+
 Plan make_plan(std::unique_ptr<Graph> graph, const Target& target) {
   Plan plan{std::move(graph), target};
   const std::vector<Values> users = users_of(*plan.graph);

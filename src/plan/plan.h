@@ -46,6 +46,12 @@ struct Placement {
   bool is_transient = false;
 };
 
+/// A few numbers that a kernel writes beside its root: a `prim::Peak` of that, or a scalar that follows from peaks.
+struct SideResult {
+  Value value;
+  Placement place;
+};
+
 /// Work that one launch does, or one for each of its phases: it computes `root` and writes it to each of `stores`.
 struct Kernel {
   enum class Kind : std::uint8_t {
@@ -72,6 +78,7 @@ struct Kernel {
   /// The last `stores_of_codes` of them take `codes`.
   std::vector<Placement> stores;
   int stores_of_codes = 0;
+  std::vector<SideResult> side_results;
   /// The nodes that it computes.
   Values members;
   /// The ONNX nodes that it covers.
@@ -83,6 +90,7 @@ struct Kernel {
   /// The most launches that it takes.
   int phases = 1;
 
+  std::vector<int> written_buffers() const;
   bool scatters() const { return !copies && root->is<prim::Scatter>(); }
   /// The points of an element kernel: those of its root, or of a scatter's updates.
   const Shape& domain() const { return scatters() ? root->inputs.back().shape() : root.shape(); }

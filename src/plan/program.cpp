@@ -5,6 +5,7 @@ namespace steppe {
 bool has_effect(const Instruction& instruction) {
   switch (instruction.code) {
     case Instruction::Code::kStore:
+    case Instruction::Code::kRaise:
     case Instruction::Code::kFail:
     case Instruction::Code::kResult:
     case Instruction::Code::kAssign:

@@ -32,6 +32,9 @@ struct Instruction {
     kFail,    ///< If `guard` holds, fails the run with `Signature::failures[immediate]`. The kernel goes on.
     kResult,  ///< Gives the operand back to the kernel, at position `immediate`.
     // Only on a GPU:
+    /// Raises one of `width` elements of `Signature::buffers[immediate]` to the second operand, atomically. They are
+    /// the first operand apart, and none of these floats is negative.
+    kRaise,
     kVariable,  ///< Starts as the operand, and may be assigned to.
     kAssign,    ///< The first operand, a variable, becomes the second.
     /// An index that runs from the first operand while below the second, in steps of the third. The compiler unrolls

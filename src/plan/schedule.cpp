@@ -81,8 +81,7 @@ class StepList {
         if (phase >= kernel.phases) continue;
         Step step{step::Launch{index, launched++ > 0, phase}};
         if (phase == 0) {
-          for (const Placement& store : kernel.stores) step.allocates.push_back(store.buffer);
-          if (kernel.scratch >= 0) step.allocates.push_back(kernel.scratch);
+          step.allocates = kernel.written_buffers();
           touched.insert(touched.end(), step.allocates.begin(), step.allocates.end());
           touched.insert(touched.end(), traffic_.reads[index].begin(), traffic_.reads[index].end());
           if (plan_.count_buffer >= 0 && !kernel.is_setup) step.allocates.push_back(plan_.count_buffer);
@@ -107,8 +106,7 @@ class StepList {
                            (!uncounted.empty() && any_in(counts_read(plan_, kernel), uncounted));
         const bool is_near = i < kLookAhead || (kernel.kind != Kernel::Kind::kAnchor && plan_.count_buffer >= 0);
         if (!waits && is_near) group.push_back(pending[i]);
-        for (const Placement& store : kernel.stores) unwritten.insert(store.buffer);
-        if (kernel.scratch >= 0) unwritten.insert(kernel.scratch);
+        for (const int buffer : kernel.written_buffers()) unwritten.insert(buffer);
         if (!kernel.copies && kernel.head->defined_count() >= 0) uncounted.insert(kernel.head->defined_count());
       }
       for (const int kernel : group) pending.erase(std::find(pending.begin(), pending.end(), kernel));

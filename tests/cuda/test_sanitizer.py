@@ -70,6 +70,11 @@ CASES = {
     "strips of a large window": (op("Conv", PLANES, noise(24, 1, 9, 9), group=24, pads=[4] * 4), [2, 70, 75, 24]),
     "a stem and its pool": (pooled_stem("x"), [2, 3, 61, 75]),
     "tiles between two convolutions, with sums": (inverted_residual(PLANES, 16, 72, strides=[2, 2]), [9, 45, 51, 16]),
+    "a prologue": (conv(excited(conv(PLANES, 16, 200), 200, 8), 200, 136), [9, 45, 51, 16]),
+    "a dynamic range in an epilogue": (
+        op("com.microsoft.DynamicQuantizeMatMul", op("MatMul", "x", noise(64, 200)), codes(200, 40), noise(40)),
+        [300, 64],
+    ),
     "a softmax down odd columns": (op("Softmax", "x", axis=1), [2, 300, 45]),
     "a volume with a halo": (op("Conv", "x", noise(32, 16, 3, 3, 3), pads=[1] * 6), [2, 16, 5, 20, 24]),
     "a strided volume": (op("Conv", "x", noise(32, 16, 3, 3, 3), pads=[1] * 6, strides=[2] * 3), [2, 16, 5, 9, 11]),

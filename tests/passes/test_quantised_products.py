@@ -10,7 +10,7 @@ from ml_dtypes import float8_e4m3fn
 import steppe
 from bench import agree
 from operator_cases import Call, Table, f32, i64, is_emulated, model_of, noise, op
-from support import assert_close, onnx_reference_outputs, onnxruntime_outputs, open_session, run
+from support import assert_close, check, model_from_text, onnx_reference_outputs, onnxruntime_outputs, open_session, run
 
 i8, u8 = np.int8, np.uint8
 
@@ -174,7 +174,7 @@ def with_float_activations(call):
 
 ENCODERS = {
     "qdq": (encoder_layer(static_linear, quantises_attention=True), "uint8", {"row": 3}),
-    "dynamic": (encoder_layer(dynamic_linear), "uint8", {"row": 3 + 2 * 4, "element": 4}),
+    "dynamic": (encoder_layer(dynamic_linear), "uint8", {"row": 3, "element": 1 + 4}),
     "fp8": (encoder_layer(float8_linear), "float8", {"row": 3}),
 }
 ENCODER_INPUTS = {"x": (np.float32, ["n", "length", 64]), "mask": (np.float32, ["n", 1, 1, "length"])}
@@ -243,6 +243,47 @@ def test_explain_says_why_a_layer_runs_in_floats(reason):
 def test_a_dynamic_range_has_both_ends_or_one(device):
     calls = [op("DynamicQuantizeLinear", x, outputs=3) for x in ("x", op("Relu", "x"), op("Neg", op("Abs", "x")))]
     Table({"x": "N 70"}, calls, [{"N": 1}, {"N": 130}]).check(device)
+
+
+def test_a_range_comes_from_the_kernel_that_stores_the_tensor(gpu, monkeypatch):
+    """A run's peaks owe nothing to the larger ones of the run before, nor to rows past the end of a tile."""
+    monkeypatch.setenv("STEPPE_POISON", "1")
+    producers = [
+        op("Sub", f32(3), op("MatMul", op("Abs", "x"), np.abs(noise(40, 70)))),
+        op("Sin", "x"),
+        op("LayerNormalization", "x", noise(40)),
+    ]
+    model, _ = model_of(
+        [op("DynamicQuantizeLinear", x, outputs=3) for x in producers], {"x": (np.float32, ["N", 40])}, 21
+    )
+    del model.graph.output[0::3]
+    feeds = [{"x": noise(rows, 40) * f32(scale)} for rows, scale in [(131, 1), (131, 0.01), (131, -0.1), (1, 1)]]
+    check(model, feeds, gpu, reference=onnx_reference_outputs, rtol=1e-5, atol=0)
+    assert kinds(explained(model))["row"] == 1
+
+
+def test_dynamic_layers_need_no_kernel_for_their_scales(gpu):
+    layer = """codes{0}, scale{0}, zero{0} = DynamicQuantizeLinear(x{0})
+        sums{0} = ConvInteger<pads=[1,1,1,1], group={2}>(codes{0}, w{0}, zero{0})
+        floats{0} = Cast<to=1>(sums{0})  both{0} = Mul(scale{0}, step)  y{0} = Mul(floats{0}, both{0})
+        x{1} = {3}(y{0})"""
+    layers = [(1, "Relu"), (32, "Identity"), (1, "Identity")]
+    body = " ".join(layer.format(i, i + 1, *parts) for i, parts in enumerate(layers))
+    weights = {f"w{i}": codes(i8, 32, 32 // groups, 3, 3, seed=i) // 2 for i, (groups, _) in enumerate(layers)}
+    model = model_from_text(
+        f"g (float[N,32,9,7] x) => (x3) {{ x0 = Sin(x) {body} }}", 21, weights | {"step": f32(0.003)}
+    )
+    # Element kernels clear the peaks, take the sine, quantise three times, and convolve depthwise.
+    assert kinds(explained(model)) == {"conv": 2, "element": 1 + 1 + 3 + 1}
+    feed = {"x": noise(3, 32, 9, 7)}
+    assert agree.relative_error(run(model, feed, gpu), onnx_reference_outputs(model, feed)) < 2e-3
+
+
+def test_a_range_keeps_a_nan(gpu):
+    x = noise(300)
+    x[201] = np.nan
+    model, _ = model_of([op("DynamicQuantizeLinear", op("Sin", "x"), outputs=3)], {"x": x}, 21)
+    assert np.isnan(run(model, {"x": x}, gpu)[1])
 
 
 def test_codes_saturate_and_ties_go_to_the_even_one(device):

@@ -304,6 +304,10 @@ std::string Printer::statement(Register at, std::string_view fetched) const {
     }
     case Code::kStore:
       return store(instruction);
+    case Code::kRaise:
+      return fmt::format("  raise_peak(args.b{} + blockIdx.x % {} * r{}, r{}{}{});\n", instruction.immediate,
+                         instruction.width, operands[0], operands[1], effects_guard_.empty() ? "" : ", ",
+                         effects_guard_);
     case Code::kFail:
       return fmt::format("  if ({}) report(args.control, {});\n", effect_guard(instruction), instruction.immediate);
     case Code::kResult:

@@ -54,6 +54,19 @@ __device__ __forceinline__ void store_if(bool guard, void* to, const unsigned (&
                : "memory");
 }
 
+/// One atomic in global memory for all the lanes that arrive together, at one address. Zeros take none.
+__device__ __forceinline__ void warp_atomic_max(unsigned* to, unsigned value) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile(
+      "{.reg .b32 lanes, most, before; .reg .pred p; activemask.b32 lanes; redux.sync.max.u32 most, %1, lanes;"
+      "mov.b32 before, %lanemask_lt; and.b32 before, before, lanes; setp.eq.b32 p, before, 0;"
+      "setp.ne.and.b32 p, most, 0, p; @p red.global.max.u32 [%0], most;}" ::"l"(to),
+      "r"(value));
+#else
+  if (value > *static_cast<volatile unsigned*>(to)) atomicMax(to, value);
+#endif
+}
+
 // Conversions. Halves are the low 16 bits of a word, and a pair has its first element there. All round to nearest.
 
 __device__ __forceinline__ float from_float16(unsigned bits) {

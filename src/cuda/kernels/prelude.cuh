@@ -245,6 +245,11 @@ STEPPE_DEVICE void accumulate_sum(T* to, Element value, bool guard) {
   }
 }
 
+/// The same for the maximum of floats whose sign is clear. Their bits are in the same order, with NaNs last.
+STEPPE_DEVICE void raise_peak(float* to, float value, bool guard = true) {
+  warp_atomic_max(reinterpret_cast<unsigned*>(to), guard ? __float_as_uint(value) : 0);
+}
+
 /// Whether a finite one of them would round to a half's infinity.
 template <int kCount>
 STEPPE_DEVICE bool overflows_float16(const float (&elements)[kCount]) {

@@ -26,6 +26,10 @@ inline void store_if(bool guard, void* to, const unsigned (&words)[4]) {
   if (guard) *static_cast<uint4*>(to) = uint4{words[0], words[1], words[2], words[3]};
 }
 
+inline void warp_atomic_max(unsigned* to, unsigned value) {
+  if (value != 0) atomicMax(to, value);
+}
+
 inline float from_float16(unsigned bits) { return host_gpu::widen_half(bits); }
 
 inline unsigned to_float16_pair(float first, float second) {
