@@ -30,6 +30,8 @@ struct MatrixWork {
   Precision precision = Precision::kFp32;
   /// The maps after it end in a tensor of 8-bit codes. This is only a hint for the order of the weight's columns.
   bool gives_codes = false;
+  /// See `prim::PackedConv`. Only `lower_conv` takes one.
+  Value prologue;
 };
 
 /// What would be a `prim::Depthwise`. The filters and the weight lie as a Conv's do, and a max pool has no filters.

@@ -266,9 +266,10 @@ struct MatMul {
 };
 
 /// (x [batch, height, width, channels], weight): a Conv whose weight a kernel family has laid out for itself.
+/// A pointwise one may have a prologue: a chain of maps from x, which its kernel computes and convolves in place of x.
 struct PackedConv {
   static constexpr Traits kTraits{"packed_conv", Category::kAnchor};
-  enum Operand : std::uint8_t { kX, kWeight };
+  enum Operand : std::uint8_t { kX, kWeight, kPrologue };
   Window window;
   std::int64_t groups = 1;
   /// The weight's columns are in the order for a kernel that stores 8-bit codes.

@@ -70,6 +70,7 @@ constexpr std::array kPasses{
          .run = squeeze_tile_sums,
          .works_on = is_one_of<prim::TileSums>,
          .only_for_gpus = true},
+    Pass{.name = "fuse_prologues", .run = fuse_prologues, .works_on = is_one_of<prim::Conv>, .only_for_gpus = true},
     Pass{.name = "scale_on_load", .run = scale_on_load, .works_on = is_one_of<prim::Conv>, .only_for_gpus = true},
     Pass{.name = "lower_matrices", .run = lower_matrices, .is_needed = true},
     Pass{.name = "fuse_ranges", .run = fuse_ranges, .works_on = holds_codes, .only_for_gpus = true},

@@ -100,6 +100,8 @@ std::unique_ptr<Graph> merge_siblings(const Graph& graph, const Target& target);
 std::unique_ptr<Graph> sum_tiles(const Graph& graph, const Target& target);
 /// Makes one reduction of the rest of that pool and a narrow convolution after it.
 std::unique_ptr<Graph> squeeze_tile_sums(const Graph& graph, const Target& target);
+/// Has a pointwise convolution apply the few maps before it, if the target's kernel for it has a prologue.
+std::unique_ptr<Graph> fuse_prologues(const Graph& graph, const Target& target);
 /// Has a narrow pointwise convolution scale its input's channels as it loads them.
 std::unique_ptr<Graph> scale_on_load(const Graph& graph, const Target& target);
 /// Leaves only the convolutions and products that the target has kernels for.

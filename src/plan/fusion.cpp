@@ -434,7 +434,7 @@ class Fuser {
       inner.is_transposed = use.is_transposed || crosses_layouts(value);
       // A product reads each operand once for every tile along the other one, and fastest if it only copies it.
       const auto* attention = value->as<prim::Attention>();
-      inner.is_hot = use.is_hot ||
+      inner.is_hot = use.is_hot || value->is<prim::PackedConv>() ||
                      (attention != nullptr && !(attention->computes_mask && i == prim::Attention::kScores)) ||
                      (value->is<prim::MatMul>() && value->inputs[prim::MatMul::kB]->is_constant &&
                       !value->as<prim::MatMul>()->computes_a);

@@ -187,6 +187,11 @@ std::vector<bool> find_unstorable_nodes(const Graph& graph) {
         std::any_of(node.inputs.begin(), node.inputs.end(), [&](Value input) { return found[input->id]; });
     found[node.id] = node.is<prim::Scores>() || (follows && node.is<prim::Map>());
   }
+  for (const Node& node : graph.nodes) {
+    if (!node.is<prim::PackedConv>() || node.inputs.size() <= prim::PackedConv::kPrologue) continue;
+    for (Value map = node.inputs.back(); map != node.inputs[prim::PackedConv::kX]; map = main_input(map))
+      found[map->id] = true;
+  }
   const std::vector<bool> is_iterated = find_iterated_nodes(graph);
   std::transform(found.begin(), found.end(), is_iterated.begin(), found.begin(), std::logical_or());
   return found;

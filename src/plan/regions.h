@@ -10,7 +10,7 @@ namespace steppe {
 bool is_looped_window(Value value);
 
 /// For each node, whether it is on the way from a Scores to its Attention, which alone can compute it, or
-/// belongs likewise to an Iterate.
+/// belongs likewise to an Iterate or to a prologue.
 std::vector<bool> find_unstorable_nodes(const Graph& graph);
 
 /// The special kernels, and the anchor and row kernels, each with as many of the nodes that follow as leave it a single

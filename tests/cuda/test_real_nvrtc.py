@@ -137,7 +137,7 @@ def test_a_volume_with_computed_weights_and_a_long_epilogue_is_compiled(chip, tm
     assert result.returncode == 0, result.stderr
     sources = "".join(source.read_text() for source in (tmp_path / "cache").rglob("*.cu"))
     assert "is_long" in sources
-    assert ("Sm90Operands<true, true>" in sources) == (chip == 90)
+    assert ("Sm90Operands<true, true, void>" in sources) == (chip == 90)
 
 
 @pytest.mark.parametrize(("chip", "precision"), [(75, "fp16"), (90, "tf32"), (120, "bf16")])

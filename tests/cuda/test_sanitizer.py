@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from conv_blocks import inverted_residual, pooled_stem
+from conv_blocks import conv, excited, inverted_residual, pooled_stem
 from operator_cases import i64, model_of, noise, op
 from support import PROGRAM
 

@@ -15,6 +15,7 @@ struct alignas(64) TensorMap {
 
 inline void mbarrier_init(unsigned barrier, int arrivals) { host_gpu::initialize_mbarrier(barrier, arrivals); }
 inline void fence_mbarrier_init() { host_gpu::fence_async_proxy(); }
+inline void fence_async_proxy() { host_gpu::fence_async_proxy(); }
 inline void mbarrier_arrive(unsigned barrier) { host_gpu::arrive_at_mbarrier(barrier); }
 
 inline void mbarrier_arrive_expect_tx(unsigned barrier, int bytes) {

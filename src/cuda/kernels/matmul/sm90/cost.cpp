@@ -15,6 +15,8 @@ constexpr double kEpilogueBytes = 24000;
 /// A large tile's partial sums overwrite the stages, so its cluster first waits for all its products. The fitted times
 /// have no such split: this is what a product of 1920 x 512 x 2176 took on an H200, beyond their estimate.
 constexpr double kLargeSplitKMicroseconds = 3.5;
+/// Nor have they a prologue. This is an estimate of its fence and barrier, and again of 64 rows of 128 bytes.
+constexpr double kPrologueMicroseconds = 0.1;
 
 /// Times are in thousands of cycles. Terms are for the busiest multiprocessor, unless they say "mean". A wave is one
 /// work item of each resident block. Nothing hides the latencies of a block that is "exposed": alone on its
@@ -112,6 +114,7 @@ CostTerms terms_of(const ProblemShape& shape, const Sm90Tile& tile, const Schedu
 double cost_of(const ProblemShape& shape, const Sm90Tile& tile, const Schedule& schedule, const Card& card) {
   const CostTerms terms = terms_of(shape, tile, schedule, card);
   double cost = tile.is_large() && schedule.split_k() > 1 ? kLargeSplitKMicroseconds : 0;
+  if (shape.has_prologue) cost += terms.steps * kPrologueMicroseconds * (1 + tile.mmas_m * shape.tile_k_bytes / 128.0);
   for (const CostWeight& weight : kCostWeights) cost += terms.*weight.term * weight.microseconds;
   return cost;
 }

@@ -74,6 +74,22 @@ int compile_ms_of(const Sm90Tile& tile, std::string_view generated) {
   return tile.is_large() ? ms * (tile.defers_epilogue() ? 4 : 3) / 2 : ms;
 }
 
+/// The struct `Prologue`, which turns a vector of x into one of the operand.
+std::string print_prologue(const Plan& plan, const Kernel& kernel, Signature& signature, const OperandTraits& operand) {
+  const Value x = kernel.head->inputs[prim::PackedConv::kX];
+  ProgramWriter writer(plan, signature, /*shareable=*/true);
+  const Points points = vector_points(writer, Stack::of(x.shape(), x.rank() - 1), operand.lanes());
+  FusedCode code(plan, kernel, writer);
+  code.bind(x, points, value_arguments(writer, operand.lanes()));
+  const Registers values = code.evaluate(kernel.head->inputs[prim::PackedConv::kPrologue], points);
+  for (int lane = 0; lane < values.size(); ++lane) writer.result(lane, values[lane]);
+  const int overflow = operand.may_overflow && x.dtype() != operand.dtype && !kernel.sources.empty()
+                           ? writer.add_failure({Failure::Kind::kHalfOverflow, kernel.sources.front()})
+                           : -1;
+  return print_stage("PrologueCode", plan, kernel, signature, writer.finish()) +
+         fmt::format("struct Prologue : PrologueCode {{\n  static constexpr int kOverflow = {};\n}};\n", overflow);
+}
+
 class MatmulRoutine final : public GeneratedRoutine {
  public:
   MatmulRoutine(const Plan& plan, const Kernel& kernel)
@@ -94,12 +110,14 @@ class MatmulRoutine final : public GeneratedRoutine {
     shape_.gives_codes = geometry.gives_codes;
     shape_.promotes = needs_promotion(operand_, shape_.depth());
     kind = geometry.is_convolution ? "conv" : "matmul";
-    detail = fmt::format("{} wgmma", operand_.name);
+    shape_.has_prologue = kernel.head->inputs.size() > kPrologue;
+    detail = fmt::format("{} wgmma{}", operand_.name, shape_.has_prologue ? ", with a prologue" : "");
 
     std::string support = print_addends_and_epilogue(
         plan, kernel, signature, Stack::of(kernel.head.shape(), kernel.head.rank() - 1), shape_.lanes());
     // Scaling and converting a sum of bytes takes about as long as moving one byte more.
     shape_.epilogue_bytes = epilogue_bytes_of(signature) + (operand_.byte_product ? 1 : 0);
+    if (shape_.has_prologue) support += print_prologue(plan, kernel, signature, operand_);
     input_ = want_operand(plan, kernel.operands[kX].value());
     weights_ = want_operand(plan, kernel.operands[kWeight].value());
     const bool awaits_weights = !weight->is_constant;
@@ -120,7 +138,7 @@ class MatmulRoutine final : public GeneratedRoutine {
       tiles_ = {tiles_[std::exchange(fixed_->tile, 0)]};
     }
     const std::string operands =
-        is_volume_ || awaits_weights ? fmt::format(", Sm90Operands<{}, {}>", is_volume_, awaits_weights) : "";
+        fmt::format("Sm90Operands<{}, {}, {}>", is_volume_, awaits_weights, shape_.has_prologue ? "Prologue" : "void");
     const std::string members =
         fmt::format("TensorMap map;\n  Sm90Problem problem;{}", is_volume_ ? "\n  Sm90Depth depth;" : "");
     for (const Sm90Tile& tile : tiles_) {
@@ -133,7 +151,7 @@ class MatmulRoutine final : public GeneratedRoutine {
                   .members = members,
                   .support = support,
                   .bounds = fmt::format("{}, {}", tile.threads(), tile.blocks_per_sm()),
-                  .body = fmt::format("  sm90_matmul<{}, Extents, Addends, Epilogue{}>(args, {}.map);\n", config,
+                  .body = fmt::format("  sm90_matmul<{}, Extents, Addends, Epilogue, {}>(args, {}.map);\n", config,
                                       operands, parameter_name()),
                   .compile_ms = compile_ms_of(tile, support),
                   .entry = "gemm"});
@@ -162,8 +180,11 @@ class MatmulRoutine final : public GeneratedRoutine {
     launch.block = {static_cast<unsigned>(tile.threads()), 1, 1};
     launch.cluster = schedule.multicasts ? 2 : schedule.split_k();
     launch.shared_bytes = schedule.shared_bytes;
-    if (launch.wants_note && control.independent == 0) launch.note = describe(shape, tile, schedule, card_);
-    const TensorMapBytes map = encode_tensor_map(input, operand_.tensor_map_type, shape, tile, schedule);
+    if (launch.wants_note && !control.independent) launch.note = describe(shape, tile, schedule, card_);
+    // A prologue rounds its results, so its input need not be.
+    const bool is_exact = shape.has_prologue && operand_.rounding;
+    const TensorMapBytes map = encode_tensor_map(
+        input, is_exact ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : operand_.tensor_map_type, shape, tile, schedule);
     if (is_volume_) {
       write_arguments(frame, control, launch, map, problem, input.depth);
     } else {
@@ -337,7 +358,8 @@ class Family final : public FamilyOf<MatmulRoutine, MatrixFamily> {
   }
 
   /// What a tensor map can describe.
-  OperandLayout layout_of(int /*input*/) const override {
+  OperandLayout layout_of(int input) const override {
+    if (input == prim::PackedConv::kPrologue) return {};
     return {.is_direct = true, .steps_forward = true, .alignment_bytes = kVectorBytes};
   }
 };

@@ -144,7 +144,7 @@ bool merge_groups(Builder& b, Convolution& problem) {
 }  // namespace
 
 Value packed_conv(const MatrixWork& work, prim::Conv conv, const OperandTraits& operand) {
-  const auto& [x, weight, shape, precision, wants_codes] = work;
+  const auto& [x, weight, shape, precision, wants_codes, prologue] = work;
   Builder& b = builder_of(x);
   prim::Window& given = conv.window;
   if (!operand.uses_tensor_cores() || !repays_packing(weight, product(ending_in(shape, 1, {})))) return {};
@@ -191,12 +191,13 @@ Value packed_conv(const MatrixWork& work, prim::Conv conv, const OperandTraits& 
     window.before = window.after = Shape(window.taps.size(), 0);
   }
   const bool gives_codes = suits_codes(work, problem.conv.groups);
-  return b.add(prim::PackedConv{window, problem.conv.groups, gives_codes},
-               {problem.x, pack_weight(problem.weight, operand, gives_codes)}, sum_type(x, weight), shape);
+  Values inputs{problem.x, pack_weight(problem.weight, operand, gives_codes)};
+  if (prologue) inputs.push_back(prologue);
+  return b.add(prim::PackedConv{window, problem.conv.groups, gives_codes}, inputs, sum_type(x, weight), shape);
 }
 
 Value packed_matmul(const MatrixWork& work, const prim::MatMul& product, const OperandTraits& operand) {
-  const auto& [x, weight, shape, precision, wants_codes] = work;
+  const auto& [x, weight, shape, precision, wants_codes, prologue] = work;
   const Dim m = steppe::product(ending_in(shape, 1, {}));
   if (!operand.uses_tensor_cores() || weight.rank() != 2 || !repays_packing(weight, m)) return {};
   Builder& b = builder_of(x);

@@ -163,6 +163,8 @@ std::vector<Sm90Tile> tiles_for(const ProblemShape& shape) {
   for (Sm90Tile& tile : tiles) {
     tile.is_deep = shape.element_bytes == 1 ? shape.depth() >= kLeastLargeDepthOfBytes
                                             : shape.chunks * shape.tap_count() >= kLeastLargeSteps;
+    // A deferred epilogue and a prologue would each want the time between two steps.
+    if (shape.has_prologue) tile.is_deep = false;
     tile.gives_codes = shape.gives_codes;
     tile.promotes = shape.promotes;
   }

@@ -29,6 +29,8 @@ struct ProblemShape {
   /// See `Sm90Tile`.
   bool gives_codes = false;
   bool promotes = false;
+  /// See sm90_prologue.cuh.
+  bool has_prologue = false;
   std::int64_t batch = 1;
   std::array<std::int64_t, 2> extents{1, 1};  ///< Of the result.
 

@@ -7,8 +7,9 @@
 
 namespace steppe {
 
-/// For one tile. `Addends`, such as a bias and a residual, and `Epilogue` are generated.
-template <class Config, class Arguments, class Addends, class Epilogue>
+/// For one tile. `Addends`, such as a bias and a residual, and `Epilogue` are generated. The main loop needs
+/// `kBusyRegisters` more than usual.
+template <class Config, class Arguments, class Addends, class Epilogue, int kBusyRegisters = 0>
 class Sm90Epilogue {
  public:
   using Accumulators = typename Config::Accumulators;
@@ -56,7 +57,7 @@ class Sm90Epilogue {
   };
   /// A residual that the registers can hold beside the accumulators arrives while the products run, and is added after
   /// them. Any other is waited for, and the accumulators start from it.
-  static constexpr int kFreeRegisters = Config::kConsumerRegisters - Config::kSumRegisters - 32;
+  static constexpr int kFreeRegisters = Config::kConsumerRegisters - Config::kSumRegisters - 32 - kBusyRegisters;
   static constexpr int kCellWords = sizeof(typename Addends::Cell) / 4 * kUnits * kRows;
   static constexpr int kColumnWords = sizeof(typename Addends::Columns) / 4 * kUnits;
   static constexpr bool kAddsLate = kCellWords > 0 && kCellWords <= kFreeRegisters;

@@ -132,9 +132,11 @@ struct Sm90Depth {
   int pad = 0;
 };
 
-/// What is compiled into the producers.
-template <bool kHasDepth, bool kHasComputedWeights>
+/// What is compiled in of how the operands arrive.
+template <bool kHasDepth, bool kHasComputedWeights, class GeneratedPrologue>
 struct Sm90Operands {
+  /// See sm90_prologue.cuh. It may be void.
+  using Prologue = GeneratedPrologue;
   /// The kernel's arguments have an `Sm90Depth depth`.
   static constexpr bool kIsVolume = kHasDepth;
   /// The weights come from an earlier kernel of the run.

@@ -19,20 +19,9 @@ class Sm90Mainloop {
   /// A whole tile. The tensor cores idle while a lone warpgroup does anything else, so each kind of problem has its own
   /// short loop.
   STEPPE_DEVICE void accumulate(Accumulators& sums, int loads) {
-    const auto empty = [&] { return pipeline_.empty_for(lane(), a_.stage, b_.stage); };
     begin(sums);
     if (p_.steps_per_load == 1) {
-#pragma unroll 1
-      do {
-        const unsigned a = stage_a();
-        const unsigned b = stage_b();
-        const unsigned next = empty();
-        await_stages();
-        a_.advance(p_.stages_a);
-        b_.advance(p_.stages_b, 1 - p_.is_b_resident);
-        multiply_step(sums, a, b);
-        release(next);
-      } while (--loads > 0);
+      take_single_steps(sums, loads, [&] { await_stages(); });
     } else if (p_.is_b_resident) {
       unsigned b = first_b_ + (Config::kPromotes ? b_.stage * p_.steps_per_load * kStepB : 0);
 #pragma unroll 1
@@ -62,6 +51,17 @@ class Sm90Mainloop {
         a_.advance(p_.stages_a);
       } while (--loads > 0);
     }
+    end(sums);
+  }
+
+  /// The same for one tap, where `prologue` rewrites each stage of A first.
+  template <class Prologue>
+  STEPPE_DEVICE void accumulate(Accumulators& sums, int loads, Prologue prologue) {
+    begin(sums);
+    take_single_steps(sums, loads, [&] {
+      await_stages();
+      prologue.rewrite(a_.stage);
+    });
     end(sums);
   }
 
@@ -99,8 +99,7 @@ class Sm90Mainloop {
     const unsigned b = stage_b();
     const bool ends_load = --tap_.left == 0;
     const bool ends_line = --tap_.left_across == 0;
-    const unsigned next =
-        ends_load ? pipeline_.empty_for(lane(), a_.stage, b_.stage) : pipeline_.empty_b_for(lane(), b_.stage);
+    const unsigned next = ends_load ? empty() : pipeline_.empty_b_for(lane(), b_.stage);
     await_stages();
     await_turn(warpgroup);
     multiply_step(sums, a, b);
@@ -141,6 +140,24 @@ class Sm90Mainloop {
 
   STEPPE_DEVICE void await_stages() const {
     mbarrier_wait_both(pipeline_.full_a(a_.stage), a_.phase, pipeline_.full_b(b_.stage), b_.phase);
+  }
+
+  STEPPE_DEVICE unsigned empty() const { return pipeline_.empty_for(lane(), a_.stage, b_.stage); }
+
+  /// Where each stage of A serves one step. `await` returns when the current stages are ready.
+  template <class Await>
+  STEPPE_DEVICE void take_single_steps(Accumulators& sums, int loads, Await await) {
+#pragma unroll 1
+    do {
+      const unsigned a = stage_a();
+      const unsigned b = stage_b();
+      const unsigned next = empty();
+      await();
+      a_.advance(p_.stages_a);
+      b_.advance(p_.stages_b, 1 - p_.is_b_resident);
+      multiply_step(sums, a, b);
+      release(next);
+    } while (--loads > 0);
   }
 
   /// A stage is free once the products after its own have been issued, and its own have ended.

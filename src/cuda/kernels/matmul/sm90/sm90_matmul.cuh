@@ -6,19 +6,25 @@
 #include "sm90_epilogue.cuh"
 #include "sm90_mainloop.cuh"
 #include "sm90_producer.cuh"
+#include "sm90_prologue.cuh"
 
 namespace steppe {
 
-template <class Config, class Addends, class Epilogue, class Arguments, class Scheduler>
+template <class Config, class Prologue, class Addends, class Epilogue, class Arguments, class Scheduler>
 STEPPE_DEVICE void consume(const Arguments& args, const Scheduler& scheduler, const Sm90Pipeline& pipeline,
                            const Sm90SplitK<Config>& split_k, int warp) {
+  constexpr bool kHasPrologue = !math::kSame<Prologue, void>;
+  constexpr int kBusyRegisters = kHasPrologue ? kPrologueRegisters : 0;
   Sm90Mainloop<Config> mainloop(args.problem, pipeline, warp / 4);
 #pragma unroll 1
   for (int tile = scheduler.first_tile(); tile < scheduler.end(); tile += scheduler.tile_stride()) {
-    Sm90Epilogue<Config, Arguments, Addends, Epilogue> epilogue(args, {scheduler, tile, warp}, split_k);
+    Sm90Epilogue<Config, Arguments, Addends, Epilogue, kBusyRegisters> epilogue(args, {scheduler, tile, warp}, split_k);
     typename Config::Accumulators sums = {};
     epilogue.prefetch(sums, tile == scheduler.first_tile());
-    if constexpr (Config::kPromotes) {
+    if constexpr (kHasPrologue) {
+      mainloop.accumulate(sums, scheduler.loads,
+                          Sm90Prologue<Config, Arguments, Prologue>(args, scheduler, tile, pipeline, warp / 4));
+    } else if constexpr (Config::kPromotes) {
       mainloop.accumulate_promoting(sums, scheduler.loads);
     } else {
       mainloop.accumulate(sums, scheduler.loads);
@@ -66,8 +72,7 @@ STEPPE_DEVICE void consume_deferring(const Arguments& args, const Scheduler& sch
 }
 
 /// `map` lies in the kernel's parameter, where it needs no fence, even if `args` lies in global memory.
-template <class Config, class Extents, class Addends, class Epilogue, class Operands = Sm90Operands<false, false>,
-          class Arguments>
+template <class Config, class Extents, class Addends, class Epilogue, class Operands, class Arguments>
 STEPPE_DEVICE void sm90_matmul(const Arguments& args, const TensorMap& map) {
   constexpr int kConsumers = Config::kConsumerThreads;
   const Sm90Problem& problem = args.problem;
@@ -106,7 +111,7 @@ STEPPE_DEVICE void sm90_matmul(const Arguments& args, const TensorMap& map) {
     if constexpr (Config::kDefersEpilogue && Deferred::kIsPossible && !kIsLong<Epilogue>) {
       consume_deferring<Config, Deferred>(args, scheduler, pipeline, split_k, warp);
     } else {
-      consume<Config, Addends, Epilogue>(args, scheduler, pipeline, split_k, warp);
+      consume<Config, typename Operands::Prologue, Addends, Epilogue>(args, scheduler, pipeline, split_k, warp);
     }
   }
 }
