@@ -60,6 +60,11 @@ std::size_t GeneratedRoutine::most_argument_bytes() const {
   return kMaxHeadBytes + bytes;
 }
 
+int GeneratedRoutine::first_input() const {
+  const auto found = std::ranges::find(signature.buffers, false, &Signature::BufferUse::is_weight);
+  return found != signature.buffers.end() ? found->buffer : -1;
+}
+
 void GeneratedRoutine::add_source(const SourceParts& parts) {
   argument_bytes = most_argument_bytes();
   is_indirect = overflows_parameter();

@@ -49,6 +49,9 @@ class GeneratedRoutine : public Routine {
     return static_cast<std::byte*>(frame.addresses[operand.buffer]) + get(frame, operand.byte_offset);
   }
 
+  /// The first buffer of the signature so far that is no weight, or -1.
+  int first_input() const;
+
   struct SourceParts {
     std::string_view header;   ///< The file of `kernels/` to include.
     std::string_view members;  ///< Those that describe the problem.

@@ -66,6 +66,11 @@ class Routine {
   bool is_indirect = false;
   /// The buffer of packed weights that the routine before it may fetch into L2, or -1. See `Control::next_weights`.
   int packed_weights = -1;
+  /// The buffer of its main input, if it obeys `Control::runs_backward`. It then starts at the end of that input which
+  /// was written last, and may still be in L2.
+  int reversible_input = -1;
+  /// Whether to use `Control::triggers_early`. After a transformer's products and attention, that lost time on an H200.
+  bool triggers_early = true;
   /// An input's buffer and an output's, for each cache that it updates in place if those two have one address.
   std::vector<std::pair<int, int>> in_place_buffers;
   /// Such as "conv", "matmul", "attention", "row", "element" or "sort".

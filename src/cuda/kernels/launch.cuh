@@ -28,7 +28,11 @@ struct Control {
   Uint64* stamps = nullptr;
   unsigned failure_base = 0;
   /// The kernel starts without waiting for the one before, and waits for it before it ends. See `step::Launch`.
-  unsigned independent = 0;
+  bool independent = false;
+  /// The next kernel may start while this one still waits. It must be one that waits itself.
+  bool triggers_early = false;
+  /// The kernel takes its tiles from the last to the first. See `Routine::reversible_input`.
+  bool runs_backward = false;
   /// What the next matrix kernel will read, which this one may fetch into L2. A multiple of 16 bytes.
   const void* next_weights = nullptr;
   unsigned next_weight_bytes = 0;

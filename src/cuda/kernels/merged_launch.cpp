@@ -23,6 +23,8 @@ class ReplaceableRoutine final : public Routine {
       : kernel_(kernel), own_(std::move(own)), merged_(std::move(merged)), is_last_(is_last) {
     kind = own_->kind;
     detail = own_->detail;
+    reversible_input = own_->reversible_input;
+    triggers_early = own_->triggers_early;
     if (!merged_->always_replaces(kernel)) take_from(*own_);
     own_sources_ = static_cast<int>(sources.size());
     own_failures_ = static_cast<unsigned>(signature.failures.size());

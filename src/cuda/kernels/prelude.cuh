@@ -11,6 +11,7 @@ namespace steppe {
 
 /// The two sides of programmatic dependent launch. Before this, a thread may read only weights.
 STEPPE_DEVICE void begin_kernel(const Control& control) {
+  if (control.triggers_early) launch_dependents();
   if (!control.independent) grid_dependency_wait();
   launch_dependents();
   if (control.stamps != nullptr && threadIdx.x == 0) atomicMin(control.stamps, nanoseconds());
@@ -31,6 +32,11 @@ STEPPE_DEVICE void end_kernel(const Control& control) {
   if (threadIdx.x != 0) return;
   if (control.stamps != nullptr) atomicMax(control.stamps + 1, nanoseconds());
   if (control.independent && blockIdx.x == 0) grid_dependency_wait();
+}
+
+/// A block's place in the order of the grid's work.
+STEPPE_DEVICE int block_in_order(const Control& control) {
+  return control.runs_backward ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
 }
 
 /// Runs a generated stage in one go.

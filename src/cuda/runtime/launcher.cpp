@@ -39,7 +39,7 @@ void Launcher::launch(const step::Launch& step) {
   call_.control = {.failure = context_.failure_word(),
                    .stamps = options_.trace != nullptr ? options_.trace->stamps_for(step, frame_) : nullptr,
                    .failure_base = loaded_.kernels[step.kernel].failure_base,
-                   .independent = call_.programmatic_dependent_launch && !must_wait_for_previous_ ? 1U : 0U,
+                   .independent = call_.programmatic_dependent_launch && !must_wait_for_previous_,
                    .phase = step.phase,
                    .counts = context_.counts()};
   if (!loaded_.prepare(frame_, call_)) return;

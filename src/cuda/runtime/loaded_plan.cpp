@@ -60,6 +60,7 @@ LoadedPlan::LoadedPlan(Plan made, int device, const std::filesystem::path& cache
   }
   kernels_from_cache = std::max<std::int64_t>(std::ssize(*modules) - kernels_compiled, 0);
   analyze_steps();
+  link_launches();
 }
 
 void LoadedPlan::load_kernels(int device, const std::filesystem::path& cache_dir) {
@@ -125,12 +126,33 @@ void LoadedPlan::analyze_steps() {
   }
 }
 
+/// Sets what each kernel does for the sake of its neighbours.
+void LoadedPlan::link_launches() {
+  std::vector<bool> is_written_backward(plan.buffers.size());
+  LoadedKernel* previous = nullptr;
+  for (const Step& step : plan.steps) {
+    const auto* launch = std::get_if<step::Launch>(&step.action);
+    if (launch != nullptr && previous != nullptr) previous->triggers_early = !launch->independent;
+    previous = nullptr;
+    if (launch == nullptr) continue;
+    const Kernel& planned = plan.kernels[launch->kernel];
+    LoadedKernel& kernel = kernels[launch->kernel];
+    if (planned.phases == 1 && kernel.routine->triggers_early) previous = &kernel;
+    const int input = kernel.routine->reversible_input;
+    kernel.runs_backward = input >= 0 && !is_written_backward[input];
+    for (const int buffer : planned.written_buffers()) is_written_backward[buffer] = kernel.runs_backward;
+  }
+}
+
 bool LoadedPlan::prepare(Frame& frame, KernelCall& call) const {
   const LoadedKernel& kernel = kernels[call.kernel];
   call.launch = {.parameter = std::move(call.launch.parameter),
                  .wants_note = !settings.trace_file.empty(),
                  .shares_gpu = call.shares_gpu};
   call.launch.parameter.clear();
+  // Blocks that only wait would take the room of other runs.
+  call.control.triggers_early = kernel.triggers_early && !call.shares_gpu;
+  call.control.runs_backward = kernel.runs_backward;
   if (kernel.next_weights >= 0) {
     call.control.next_weights = frame.addresses[kernel.next_weights];
     call.control.next_weight_bytes =

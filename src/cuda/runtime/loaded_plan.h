@@ -41,6 +41,9 @@ class LoadedPlan : public std::enable_shared_from_this<LoadedPlan> {
     std::vector<Slot> index_ranges;
     /// The buffer of the next packed weight that a run reads, or -1.
     int next_weights = -1;
+    /// See `Control`.
+    bool triggers_early = false;
+    bool runs_backward = false;
     std::vector<Slot> root_shape;  ///< Only for a trace.
   };
 
@@ -79,6 +82,7 @@ class LoadedPlan : public std::enable_shared_from_this<LoadedPlan> {
  private:
   void load_kernels(int device, const std::filesystem::path& cache_dir);
   void analyze_steps();
+  void link_launches();
 };
 
 }  // namespace steppe::cuda

@@ -36,6 +36,7 @@ AttentionRoutine::AttentionRoutine(const Plan& plan, const Kernel& kernel, const
   using enum prim::Attention::Operand;
   const Values& inputs = kernel.head->inputs;
   kind = "attention";
+  triggers_early = false;
   const Stack result = Stack::of(kernel.head.shape(), 1);
   batch_ = want(product(result.batch));
   queries_ = want(kernel.head.dim(-2));

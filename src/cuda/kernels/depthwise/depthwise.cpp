@@ -71,6 +71,7 @@ class DepthwiseRoutine final : public GeneratedRoutine {
     detail = sums_ >= 0 ? "tiles, with sums" : "tiles";
 
     std::string support = primitive.conv ? print_convolved_source(plan, kernel) : print_copied_source(plan, kernel);
+    reversible_input = first_input();
     support += fmt::format("using Window = {};\n", config_of(shape_.window));
     const Value filters = head->inputs[kFilters];
     if (!primitive.takes_max)

@@ -41,7 +41,7 @@ class DepthwiseKernel {
  public:
   static STEPPE_DEVICE void run(const Arguments& args) {
     const DepthwiseProblem& p = args.problem;
-    int image = blockIdx.x;
+    int image = block_in_order(args.control);
     const int first_chunk = take_remainder(image, p.chunk_blocks) * p.chunks_per_block;
     const int end_chunk = min(first_chunk + p.chunks_per_block, (p.channels + Layout::kChunk - 1) / Layout::kChunk);
     const int slot = take_remainder(image, p.tile_blocks);

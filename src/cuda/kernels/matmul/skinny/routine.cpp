@@ -27,6 +27,7 @@ class SkinnyRoutine final : public MergedRoutine {
         m_(want(first_.m)),
         x_pitch_(want(first_.x.strides[0] * first_.operand->bytes())) {
     kind = "matmul";
+    triggers_early = false;
     detail = fmt::format("{} mma.sync, int{} weights", first_.operand->name, first_.format.bits);
     std::string support = first_.config;
     std::string epilogues;

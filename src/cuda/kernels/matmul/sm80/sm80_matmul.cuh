@@ -11,7 +11,7 @@ namespace steppe {
 template <class Config, class Extents, class LoaderA, class LoaderB, class Epilogue, class Arguments>
 STEPPE_DEVICE void sm80_matmul(const Arguments& args) {
   using Index = typename Arguments::Index;
-  const Sm80Work<Config, Index> work(args.problem);
+  const Sm80Work<Config, Index> work(args.problem, block_in_order(args.control));
   typename Config::Accumulators sums = {};
   begin_kernel(args.control);
   const Index rows = measure<Extents, 1>(args).values[0];

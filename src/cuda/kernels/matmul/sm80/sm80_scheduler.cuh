@@ -24,7 +24,7 @@ struct Sm80Work {
   int warp_n;
   int slice;
 
-  explicit STEPPE_DEVICE Sm80Work(const Sm80Problem& problem) : batch(blockIdx.x) {
+  STEPPE_DEVICE Sm80Work(const Sm80Problem& problem, int block) : batch(block) {
     constexpr int kBandTiles = Sm80Problem::kBandTiles;
     int band = take_remainder(batch, problem.tiles_of_matrix);
     int column = take_remainder(band, problem.tiles_of_band);

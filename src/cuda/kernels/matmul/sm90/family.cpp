@@ -121,6 +121,8 @@ class MatmulRoutine final : public GeneratedRoutine {
     input_ = want_operand(plan, kernel.operands[kX].value());
     weights_ = want_operand(plan, kernel.operands[kWeight].value());
     const bool awaits_weights = !weight->is_constant;
+    if (geometry.is_convolution) reversible_input = input_.buffer;
+    triggers_early = geometry.is_convolution;
     if (!awaits_weights) packed_weights = weights_.buffer;
     const Shape result = want_geometry(geometry);
 
@@ -174,6 +176,7 @@ class MatmulRoutine final : public GeneratedRoutine {
     if (launch.shares_gpu) schedule = leaving_room(shape, tile, card_, schedule);
     Sm90Problem problem = problem_for(shape, input, schedule);
     problem.weights = reinterpret_cast<const char*>(address_of(frame, weights_));
+    if (control.runs_backward && !shape.is_counted) problem.first_tile_m = static_cast<int>(schedule.tiles_m) - 1;
 
     launch.variant = schedule.tile;
     launch.grid = {static_cast<unsigned>(schedule.blocks), 1, 1};

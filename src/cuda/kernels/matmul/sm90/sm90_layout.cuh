@@ -94,6 +94,7 @@ struct Sm90Problem {
   int tiles_per_unit = 0;
   Divisor tiles_n;
   /// The order of tiles: see sm90_scheduler.cuh.
+  int first_tile_m = 0;
   int log_band = 0;
   int tiles_in_whole_bands = 0;
   Divisor last_band;

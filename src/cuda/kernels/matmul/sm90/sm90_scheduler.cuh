@@ -9,6 +9,8 @@
 //      2  6 10
 //      3  7 11
 //     12 13 14
+//
+// A kernel that runs backward starts from the last tile along M.
 #pragma once
 
 #include "sm90_pipeline.cuh"
@@ -72,8 +74,9 @@ class Sm90Scheduler {
     const Sm90Place place = place_of(tile);
     Sm90Work work;
     work.n = place.n * Config::kTileN;
-    work.m = place.m * Config::kTileM;
-    work.image = problem.has_halo ? place.m : work.m;
+    const int tile_m = abs(problem.first_tile_m - place.m);
+    work.m = tile_m * Config::kTileM;
+    work.image = problem.has_halo ? tile_m : work.m;
     work.x = take_remainder(work.image, problem.places[1]) * problem.tile_extents[1];
     work.y = take_remainder(work.image, problem.places[0]) * problem.tile_extents[0];
     return work;
