@@ -167,7 +167,7 @@ class Lowering {
                   x.shape());
   }
 
-  /// The maps and transposes after a convolution that left its channels first keep to that order, and so fuse with it.
+  /// The maps, reductions and transposes after a convolution that left its channels first keep to that order.
   Value follow_planes(Value value) {
     if (std::ranges::none_of(value->inputs, [&](Value input) { return planar_.contains(input); })) return {};
     Values inputs;
@@ -175,6 +175,10 @@ class Lowering {
     if (const auto* map = value->as<prim::Map>()) {
       planar_.insert(value);
       return map->op == MapOp::kCast ? b_.cast(inputs[0], value.dtype()) : b_.map(map->op, inputs);
+    }
+    if (const auto* reduce = value->as<prim::Reduce>(); reduce != nullptr && !reduce->windowed) {
+      planar_.insert(value);
+      return b_.reduce(reduce->op, inputs[0], reduce->axes);
     }
     const auto order = permutation_of(value);
     return order ? b_.transpose(inputs[0], *order) : Value();

@@ -81,6 +81,10 @@ int work_of(Value value) {
   // So does a 64-bit division by an extent, as in the indices of a Resize.
   const bool divides = map->op == MapOp::kDiv || map->op == MapOp::kRem;
   if (divides && value.dtype() == DType::kInt64 && !uniform_constant(value->inputs[1])) return kCheapFormula + 1;
+  // So does the exact quotient before a rounding, as where a bias is quantised with a dynamic scale.
+  const Value x = value->inputs[0];
+  const bool rounds = map->op == MapOp::kFloor || map->op == MapOp::kCeil || map->op == MapOp::kRound;
+  if (rounds && x->is_map(MapOp::kDiv) && x->inputs[0]->is_constant) return kCheapFormula + 1;
   return traits_of(map->op).is_costly ? kCheapWork : 1;
 }
 
@@ -334,7 +338,7 @@ class Fuser {
       const Values& parts = value->inputs;
       const bool is_placed_free =
           std::all_of(parts.begin(), parts.end(), [&](Value part) { return is_region_root(part); });
-      if (is_placed_free || parts.size() > kMaxSelectedParts) return false;
+      if ((is_placed_free && !interleaves(value)) || parts.size() > kMaxSelectedParts) return false;
     }
     return is_single || costs_[value->id].is_cheap() || saves_launch_in_loop(value);
   }
@@ -376,7 +380,15 @@ class Fuser {
     if (parts.size() > kMaxSelectedParts || parts[0]->is<prim::Carried>()) return true;
     const auto has_kernel = [&](Value part) { return is_region_root(part); };
     if (plan_.target.is_gpu() && is_small_selection_[concat->id]) return std::ranges::all_of(parts, has_kernel);
-    return std::ranges::any_of(parts, [&](Value part) { return has_kernel(part) || !costs_[part->id].is_cheap(); });
+    return !interleaves(concat) &&
+           std::ranges::any_of(parts, [&](Value part) { return has_kernel(part) || !costs_[part->id].is_cheap(); });
+  }
+
+  /// Whether its parts take turns, element by element. Written in place, each would touch every sector of the whole.
+  bool interleaves(Value concat) const {
+    const auto axis = concat.shape().begin() + concat->as<prim::Concat>()->axis;
+    return plan_.target.is_gpu() && product(Shape(axis, concat.shape().end())) == std::ssize(concat->inputs) &&
+           concat.size().range().high > kLaunchBoundSelection;
   }
 
   void decide(Value value) {

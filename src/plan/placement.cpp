@@ -82,6 +82,13 @@ class Placer {
     Value cause;  ///< The node that needs it, unless that is an output.
   };
 
+  /// The first `parts` of a Concat are at its `home` as soon as they are made.
+  struct Prefix {
+    Value whole;
+    Placement home;
+    std::size_t parts = 0;
+  };
+
   static bool is_given(Value value) { return value->is<prim::Input, prim::Carried>() || is_uploaded(value); }
   DType type_at(const Placement& placement) const { return plan_.buffers[placement.buffer].dtype; }
 
@@ -178,17 +185,36 @@ class Placer {
     return is_known && !writes_one_buffer(part);
   }
 
-  void place_parts(Value concat) {
+  /// The places of later Concats that start with all its parts, as each of a dense block's does with the one before.
+  std::vector<Placement> homes_as_prefix(Value concat) const {
+    std::vector<Placement> homes;
+    const auto [first, last] = prefixes_.equal_range(concat->inputs[0]);
+    for (const auto& [part, prefix] : std::ranges::subrange(first, last)) {
+      if (concat->inputs.size() <= prefix.parts && concat->scope == prefix.whole->scope &&
+          concat->as<prim::Concat>()->axis == prefix.whole->as<prim::Concat>()->axis &&
+          std::equal(concat->inputs.begin(), concat->inputs.end(), prefix.whole->inputs.begin()))
+        homes.push_back(prefix.home);
+    }
+    return homes;
+  }
+
+  /// The first `filled` homes get the parts anyway.
+  void place_parts(Value concat, std::size_t filled) {
     const int axis = concat->as<prim::Concat>()->axis;
-    for (const Placement& whole : homes_[concat->id]) {
+    for (const Placement& whole : std::span(homes_[concat->id]).subspan(filled)) {
       Placement slice = whole;
       slice.padded = whole.padded && axis + 1 != concat.rank();
       bool is_there = plan_.buffers[whole.buffer].extends >= 0 && whole.offset == 0 && appends(concat);
+      Prefix prefix{concat, slice};
+      bool is_prefix = plan_.target.is_gpu() && !concat->is_constant && !whole.is_transient && !is_there;
       for (const Value part : concat->inputs) {
-        if (!std::exchange(is_there, false))
-          deliver(part, {slice, concat->id, concat->is_constant, concat}, may_write_early(part, concat, slice));
+        const bool is_early = may_write_early(part, concat, slice);
+        if (!std::exchange(is_there, false)) deliver(part, {slice, concat->id, concat->is_constant, concat}, is_early);
         slice.offset = slice.offset + part.dim(axis) * whole.strides[axis];
+        is_prefix = is_prefix && is_early && !is_given(part);
+        if (is_prefix) ++prefix.parts;
       }
+      if (prefix.parts > 1) prefixes_.emplace(concat->inputs[0], prefix);
     }
   }
 
@@ -296,6 +322,9 @@ class Placer {
     InterruptCheck::poll();
     const Role& role = roles_[value->id];
     std::vector<Placement>& homes = homes_[value->id];
+    const bool may_be_prefix = role.by_parts && value->is<prim::Concat>() && homes.empty();
+    if (may_be_prefix) homes = homes_as_prefix(value);
+    const std::size_t filled = may_be_prefix ? homes.size() : 0;
     if (is_uploaded(value)) traffic_.uploads[add_home(value, value.dtype(), false).buffer] = value;
     if (value->is<prim::TileSums>())
       plan_.kernels.at(roles_[value->inputs[0]->id].kernel).scratch = add_home(value, value.dtype(), false).buffer;
@@ -312,7 +341,7 @@ class Placer {
       for (const int reader : role.readers) traffic_.reads[reader].push_back(home.buffer);
     }
     for (const Copy& copy : late_copies_[value->id]) add_copy(value, copy);
-    if (role.by_parts) value->is<prim::Concat>() ? place_parts(value) : pass_homes_on(value);
+    if (role.by_parts) value->is<prim::Concat>() ? place_parts(value, filled) : pass_homes_on(value);
     if (value->is<prim::Scatter>()) place_scatter(value);
     if (role.kernel < 0) return;
     // A kernel's codes are settled before its root.

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import steppe
+from conv_blocks import conv
 from operator_cases import i64, model_of, noise, op
 from support import check
 
@@ -46,3 +47,45 @@ def test_a_gram_matrix_copies_its_operand_once(gpu, precision):
     assert [kernel["kind"] for kernel in kernels_of(call, inputs)] == ["element", "matmul"]
     feeds = [{"x": noise(2, length, 136) / 8} for length in (37, 8, 0)]
     check(model_of([call], inputs, 20)[0], feeds, gpu, precision, rtol=5e-3, atol=5e-3)
+
+
+def test_planes_are_shuffled_into_planes():
+    (kernel,) = kernels_of(op("DepthToSpace", "x", blocksize=2), PICTURE)
+    assert kernel["output"] == "float32[N,16,2*H,2*W]"
+
+
+def test_a_softmax_follows_the_planes_of_a_depthwise_convolution():
+    call = op("Softmax", op("Conv", "x", noise(64, 1, 3, 3), group=64, pads=[1] * 4))
+    assert [kernel["kind"] for kernel in kernels_of(call, PICTURE)] == ["element", "row"]
+
+
+def test_parts_that_take_turns_are_joined_by_one_kernel(gpu):
+    parts = [op("Unsqueeze", op(name, "x"), i64([-1])) for name in ("Sin", "Cos", "Softmax")]
+    call = op("Concat", *parts, axis=-1)
+    assert [kernel["output"] for kernel in kernels_of(call, PICTURE)][1:] == ["float32[N,64,H,W,3]"]
+    check(model_of([call], PICTURE, 20)[0], {"x": noise(2, 64, 3, 5)}, gpu)
+
+
+@pytest.mark.parametrize("starts_with_input", [False, True])
+def test_a_dense_block_stores_each_layer_once(gpu, starts_with_input):
+    """An input is copied into a Concat only when that is due, so each of those then has a buffer of its own."""
+
+    def dense_block(layers):
+        picture = op("Transpose", "x", perm=[0, 3, 1, 2])
+        features = [picture if starts_with_input else conv(picture, 16, 16)]
+        for count in range(1, layers + 1):
+            features.append(op("Relu", conv(op("Concat", *features, axis=1), 16 * count, 16, (3, 3), pads=[1] * 4)))
+        return model_of([conv(op("Concat", *features, axis=1), 16 * len(features), 8)], {"x": feed["x"]}, 20)[0]
+
+    feed = {"x": noise(1, 16, 8, 16)}
+    check(dense_block(3), feed, gpu, "tf32", rtol=1e-2, atol=1e-2)
+    arena = steppe.explain(dense_block(7).SerializeToString(), target="sm_90")["arena_bytes"]
+    assert (arena <= 9 * feed["x"].nbytes) != starts_with_input
+
+
+def test_a_bias_is_quantised_outside_the_epilogue():
+    """Unrolled across a tile, its exact divisions take NVRTC twenty seconds."""
+    steps = op("Floor", op("Div", noise(64, 1, 1), "scale"))
+    call = op("Add", op("Conv", "x", noise(64, 64, 3, 3)), steps)
+    outputs = [kernel["output"] for kernel in kernels_of(call, PICTURE | {"scale": (np.float32, [])})]
+    assert "float32[1,1,1,64]" in outputs or "float32[64,1,1]" in outputs

@@ -1,6 +1,7 @@
 // Operators that read a shape, or give the same elements another.
 #include <algorithm>
 
+#include "ir/stored_order.h"
 #include "onnx/ops/common.h"
 
 namespace steppe::onnx {
@@ -109,7 +110,7 @@ std::int64_t block_size(OnnxNode& node) {
   return size;
 }
 
-// Both shuffles leave the channels innermost, where convolutions want them.
+// Both shuffles leave the channels innermost, where convolutions want them, unless planes are to become larger planes.
 
 Value lower_depth_to_space(Builder& b, OnnxNode& node) {
   const Value x = node.input(0, 4, 4);
@@ -118,7 +119,10 @@ Value lower_depth_to_space(Builder& b, OnnxNode& node) {
   const Value blocks = node.choice("mode", {"DCR", "CRD"}) == "DCR"
                            ? b.transpose(split_axis(b, x, 1, {size, size, depth}), {0, 4, 1, 5, 2, 3})
                            : b.transpose(split_axis(b, x, 1, {depth, size, size}), {0, 4, 2, 5, 3, 1});
-  return b.move_axis(b.reshape(blocks, {x.dim(0), x.dim(2) * size, x.dim(3) * size, depth}), 3, 1);
+  const Dim height = x.dim(2) * size;
+  const Dim width = x.dim(3) * size;
+  if (!stored_order(x)) return b.reshape(b.move_axis(blocks, 5, 1), {x.dim(0), depth, height, width});
+  return b.move_axis(b.reshape(blocks, {x.dim(0), height, width, depth}), 3, 1);
 }
 
 Value lower_space_to_depth(Builder& b, OnnxNode& node) {
