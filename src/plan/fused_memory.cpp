@@ -136,6 +136,8 @@ void FusedCode::raise_peak(const SideResult& peak, const Points& points, const R
     const Register term = writer_.apply(MapOp::kSelect, {points[i].guard, values[i], zero});
     end = writer_.apply(negates ? MapOp::kMin : MapOp::kMax, {end, term});
   }
+  // The range of halves is that of their stored values.
+  end = writer_.cast(end, kernel_.root.dtype());
   // As a parameter, the column leaves layers the same code.
   writer_.add({.code = Instruction::Code::kRaise,
                .type = DType::kFloat32,

@@ -279,6 +279,13 @@ def test_dynamic_layers_need_no_kernel_for_their_scales(gpu):
     assert agree.relative_error(run(model, feed, gpu), onnx_reference_outputs(model, feed)) < 2e-3
 
 
+def test_the_range_of_halves_is_that_of_their_stored_values(gpu):
+    x = noise(300).astype(np.float16)
+    widened = op("Cast", op("Mul", "x", "x"), to=1)
+    model, _ = model_of([op("DynamicQuantizeLinear", widened, outputs=3)], {"x": x}, 21)
+    assert run(model, {"x": x}, gpu)[1] == np.float32((x * x).max()) / np.float32(255)
+
+
 def test_a_range_keeps_a_nan(gpu):
     x = noise(300)
     x[201] = np.nan
