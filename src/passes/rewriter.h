@@ -60,8 +60,8 @@ std::unique_ptr<Graph> scale_operands(const Graph& graph, const Target& target);
 std::unique_ptr<Graph> unround_attention(const Graph& graph, const Target& target);
 /// Pools, joins and reshapes codes rather than floats, and chooses each quantised tensor's sign.
 std::unique_ptr<Graph> keep_codes(const Graph& graph, const Target& target);
-/// Folds zero padding into convolutions, and constant scales and shifts into their weights. Gives an empty bin of a
-/// spectrum the phase 0.
+/// Folds zero padding into convolutions, and constant scales and shifts into their weights. Keeps NaNs out of
+/// two formulas that exporters write: a spectrum's phase, and a variance in float16.
 std::unique_ptr<Graph> simplify(const Graph& graph, const Target& target);
 /// Stops each non-maximum suppression at the last box that anything uses.
 std::unique_ptr<Graph> limit_suppression(const Graph& graph, const Target& target);

@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <cmath>
 
 #include "ir/stored_order.h"
+#include "passes/codings.h"
 #include "passes/rewriter.h"
 
 namespace steppe {
@@ -28,6 +30,7 @@ class Simplifier {
       return build(linear);
     }
     if (value->is_map(MapOp::kAtan)) return phase_of_bin(value);
+    if (const Value variance = corrected_variance(value)) return variance;
     if (value->is_map(MapOp::kPow)) return small_power(value);
     return value->is<prim::Map>() && value->inputs.size() == 2 ? extend_linear(value) : Value();
   }
@@ -46,6 +49,21 @@ class Simplifier {
     const Value zero = b_.scalar(angle.dtype(), 0);
     const Value is_empty = b_.map(MapOp::kAnd, {b_.equal(imaginary, zero), b_.equal(r_[slope->inputs[1]], zero)});
     return b_.map(MapOp::kAtan, {b_.select(is_empty, zero, r_[slope])});
+  }
+
+  /// Exporters spell Bessel's correction as x * n / (n - 1). Where n is too large for a float16, the factor is 1.
+  Value corrected_variance(Value value) {
+    if (!value->is_map(MapOp::kDiv) || value.dtype() != DType::kFloat16 || !value->inputs[0]->is_map(MapOp::kMul))
+      return {};
+    const auto may_overflow = [](Value n) {
+      return n->is<prim::Known>() && n.size() == 1 && uniform_number(n).value_or(HUGE_VAL) == HUGE_VAL;
+    };
+    const Values& factors = value->inputs[0]->inputs;
+    if (!may_overflow(factors[1]) || !may_overflow(value->inputs[1]) || factors[0].shape() != value.shape()) return {};
+    constexpr double kLargestHalf = 65504;
+    const Value has_overflowed =
+        b_.less_equal(b_.scalar(value.dtype(), kLargestHalf), b_.min(r_[factors[1]], r_[value->inputs[1]]));
+    return b_.select(has_overflowed, r_[factors[0]], r_[value->inputs[0]] / r_[value->inputs[1]]);
   }
 
   /// A product with a flattened feature map reads that in the order in which it is stored, and permutes the weight.

@@ -5,7 +5,7 @@ import pytest
 
 import steppe
 from operator_cases import Table, f32, i64, model_of, noise, op
-from support import model_from_text
+from support import model_from_text, open_session
 
 
 def kernels(table, target="sm_90"):
@@ -144,3 +144,18 @@ def test_only_pooled_values_are_widened_without_the_tensor_cores(pools, kind):
     shape = ["N", 64, 7, 7] if pools else ["N", 64, 1, 1]
     model, _ = model_of([op("Conv", squeezed, noise(64, 16, 1, 1))], {"x": (np.float32, shape)}, 21)
     assert steppe.explain(model.SerializeToString(), target="sm_90")["kernels"][-1]["kind"] == kind
+
+
+@pytest.mark.parametrize("length", ["L", 70000])
+def test_a_variance_of_many_halves_is_finite(device, length):
+    model = model_from_text(f"""g (float16[2,{length}] x) => (y) <int64[1] last = {{1}}, float one = {{1}}> {{
+        squares = Mul(x, x)  mean = ReduceMean(squares, last)
+        count = Shape<start=1>(x)  n = Cast<to=1>(count)  fewer = Sub(n, one)
+        above = Cast<to=10>(n)  below = Cast<to=10>(fewer)
+        scaled = Mul(mean, above)  y = Div(scaled, below)
+    }}""")
+    session = open_session(model, device)
+    for size in [70000, 5] if length == "L" else [length]:
+        x = noise(2, size).astype(np.float16)
+        expected = np.square(x, dtype=np.float64).sum(1, keepdims=True) / (size - 1)
+        np.testing.assert_allclose(session.run(None, {"x": x})[0], expected, rtol=2e-3)

@@ -89,3 +89,12 @@ def test_a_bias_is_quantised_outside_the_epilogue():
     call = op("Add", op("Conv", "x", noise(64, 64, 3, 3)), steps)
     outputs = [kernel["output"] for kernel in kernels_of(call, PICTURE | {"scale": (np.float32, [])})]
     assert "float32[1,1,1,64]" in outputs or "float32[64,1,1]" in outputs
+
+
+def test_a_gram_matrix_of_planes_pads_their_rows(gpu):
+    """Their length is open, so the kernel could not load vectors."""
+    rows = op("Tanh", "x")
+    call = op("MatMul", rows, op("Transpose", rows, perm=[0, 2, 1]))
+    inputs = {"x": (np.float32, ["N", 136, "L"])}
+    assert kernels_of(call, inputs)[0]["output"] == "float32[N,136,4*((L+3)/4)]"
+    check(model_of([call], inputs, 20)[0], {"x": noise(2, 136, 37) / 8}, gpu, "tf32", rtol=5e-3, atol=5e-3)

@@ -213,13 +213,14 @@ bool lies_along(Value x, int axis) {
   return (order ? order->back() : x.rank() - 1) == axis;
 }
 
-/// Whether a run computes both operands, one of them is not K-major, and each is read for several tiles of the other.
-/// The kernel would transpose it element by element each time, as for xᵀ x.
-bool repays_copies(const MatrixWork& work) {
+/// Whether a run computes both operands, one of them has no whole vectors along K, and each is read for several tiles
+/// of the other. The kernel would load it element by element each time, as for xᵀ x.
+bool repays_copies(const MatrixWork& work, const OperandTraits& operand) {
   constexpr std::int64_t kLeastLines = 128;
   const bool are_k_major = lies_along(work.x, work.x.rank() - 1) && lies_along(work.weight, work.weight.rank() - 2);
   const Dim rows = work.weight.rank() == 2 ? product(Shape(work.shape.begin(), work.shape.end() - 1)) : work.x.dim(-2);
-  return !are_k_major && !work.weight->is_constant && !work.x.dim(-1).has(Origin::kCount) &&
+  const bool has_vectors = are_k_major && work.x.dim(-1).known_factor() % operand.lanes() == 0;
+  return !has_vectors && !work.weight->is_constant && !work.x.dim(-1).has(Origin::kCount) &&
          std::min({rows.range().high, work.weight.dim(-1).range().high, work.x.dim(-1).range().high}) >= kLeastLines;
 }
 
@@ -237,7 +238,7 @@ class Family final : public FamilyOf<MatmulRoutine, MatrixFamily> {
   Value lower_matmul(const MatrixWork& work, const prim::MatMul& product, const OperandTraits& operand,
                      bool may_store_x) const override {
     Builder& b = builder_of(work.x);
-    if (may_store_x && operand.uses_tensor_cores() && repays_copies(work)) {
+    if (may_store_x && operand.uses_tensor_cores() && repays_copies(work, operand)) {
       const Value columns = b.move_axis(work.weight, work.weight.rank() - 1, work.weight.rank() - 2);
       const Value weight = b.move_axis(in_whole_vectors(columns, operand), columns.rank() - 1, columns.rank() - 2);
       return b.add(product, {in_whole_vectors(work.x, operand), weight}, sum_type(work.x, work.weight), work.shape);
