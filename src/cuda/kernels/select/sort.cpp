@@ -18,6 +18,8 @@ constexpr std::int64_t kMostPicked = 16;
 constexpr std::int64_t kShortScan = 64;
 /// A smaller sort takes few waves of blocks, and is bound by latency as a selection would be.
 constexpr std::int64_t kLeastSelectedFrom = 1 << 21;
+/// From this many rows, a warp for each fills a GPU, and a selection pays on a quarter of that size.
+constexpr std::int64_t kManyRows = 1024;
 /// The shortest row that keeps a warp busy.
 constexpr std::int64_t kShortestSelectedRow = 64;
 
@@ -78,7 +80,7 @@ class SortRoutine final : public SpecialRoutine {
 
  private:
   static bool pays_to_select(std::int64_t size, std::int64_t length, std::int64_t k) {
-    return size >= kLeastSelectedFrom && length >= kShortestSelectedRow &&
+    return length >= kShortestSelectedRow && size >= kLeastSelectedFrom / (size / length >= kManyRows ? 4 : 1) &&
            k <= std::min<std::int64_t>(kMostSelected, length / 2);
   }
 
