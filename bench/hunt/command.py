@@ -150,6 +150,12 @@ class Hunt:
             try:
                 for job in [threads.submit(self.work) for _ in range(self.options.jobs)]:
                     job.result()
+                # Another worker's load can add milliseconds to a time, unnoticed. Alone, a cliff is certain.
+                cliffs = sorted(seed for seed, row in self.rows.items() if verdict(row) == "CLIFF")
+                if cliffs and self.options.jobs > 1:
+                    print(f"Timing {as_ranges(cliffs)} again, with no other worker", flush=True)
+                    self.waiting = iter(cliffs)
+                    threads.submit(self.work).result()
             finally:
                 self.deadline = 0  # After Ctrl-C, no further seed starts.
 

@@ -38,7 +38,7 @@ class ScriptedTrial:
     """Stands in for a trial. The seed says what goes wrong."""
 
     def __init__(self, seed, device, folder):
-        self.seed = seed
+        self.seed, self.mark = seed, folder.with_suffix(".timed")
 
     def describe(self):
         return {"program": f"program {self.seed}"}
@@ -61,7 +61,9 @@ class ScriptedTrial:
     def time(self, engine):
         if (self.seed, engine) == (6, "steppe"):
             os.kill(os.getpid(), signal.SIGKILL)
-        return {"device": 1.0}
+        is_slow = engine == "steppe" and (self.seed == 10 or (self.seed == 9 and not self.mark.exists()))
+        self.mark.touch()
+        return {"device": 3.0 if is_slow else 1.0}
 
     def is_sound(self):
         return True
@@ -84,6 +86,11 @@ def test_a_crash_or_a_hang_of_steppes_fails_one_seed(scripted, tmp_path):
 
 def test_a_crash_while_timing_is_its_own_engines(scripted, tmp_path):
     assert hunt(tmp_path, "6-8") == (1, ["FAILED", "fine", "fine"])
+
+
+def test_a_cliff_must_show_again_alone(scripted, tmp_path):
+    status, verdicts = hunt(tmp_path, "9-10 --jobs 2")
+    assert (status, sorted(verdicts)) == (1, ["CLIFF", "fine"])
 
 
 def test_a_hunt_that_checked_nothing_fails(scripted, tmp_path):
