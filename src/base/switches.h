@@ -61,10 +61,6 @@ constexpr Switch kNoHopperKernels{"STEPPE_NO_HOPPER_KERNELS"};
 constexpr Switch kWidenWeights{"STEPPE_WIDEN_WEIGHTS"};
 /// Leaves few rows of floats, and few queries, to the kernels that serve many.
 constexpr Switch kNoDecodingKernels{"STEPPE_NO_DECODING_KERNELS"};
-/// For tuning products of few rows: the blocks to aim at on each multiprocessor, and the kibibytes of shared memory up
-/// to which a block holds all its operands at once.
-constexpr Switch kSkinnyBlocks{"STEPPE_SKINNY_BLOCKS"};
-constexpr Switch kSkinnyKibibytes{"STEPPE_SKINNY_KIB"};
 /// Gives the mma.sync kernel's cost model the rates of another chip, such as 89, to try what a calibration repairs.
 constexpr Switch kRatesOf{"STEPPE_RATES_OF"};
 /// Reads each If's condition back, as with a driver before CUDA 12.8.

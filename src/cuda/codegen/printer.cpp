@@ -7,7 +7,7 @@
 #include <cmath>
 #include <span>
 
-#include "cuda/codegen/gelu.h"
+#include "cuda/codegen/activations.h"
 #include "ir/byte_products.h"
 
 namespace steppe::cuda {

@@ -77,7 +77,7 @@ class SkinnyRoutine final : public MergedRoutine {
                           .columns = columns_,
                           .normalizes = has_norm_ && replaces(frame, norm_)};
     if (extents.m == 0) return false;
-    const Schedule schedule = choose_schedule(extents, variants_, card_, tuning_, forced_tile());
+    const Schedule schedule = choose_schedule(extents, variants_, card_, forced_tile());
     if (std::max(schedule.blocks, extents.m) > std::numeric_limits<int>::max())
       fail(ErrorKind::kInvalidArgument, "a product of {} rows is more than a GPU can launch at once", extents.m);
     SkinnyProblem problem = schedule.problem;
@@ -150,7 +150,6 @@ class SkinnyRoutine final : public MergedRoutine {
   int norm_;
   bool has_norm_ = false;
   std::vector<Variant> variants_;
-  Tuning tuning_;
   Wanted m_;
   Wanted x_pitch_;
   Operand x_;

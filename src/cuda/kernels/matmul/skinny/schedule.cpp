@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/fail.h"
-#include "base/switches.h"
 #include "cuda/codegen/generated_routine.h"
 
 namespace steppe::cuda::skinny {
@@ -17,6 +16,10 @@ constexpr int kStageBytes = 12 << 10;
 constexpr int kMostBytesOfManyRows = 112 << 10;
 /// With more rows, a narrow tile would read more of them than of the weight.
 constexpr int kMostRowsOfNarrowTiles = 4;
+/// Up to those rows, a tile is narrow enough for so many blocks on each multiprocessor. An H200 lost with 1 and with 4.
+constexpr std::int64_t kBlocksPerSm = 2;
+/// A block that needs no more asks for all its operands at once. An H200 lost with half of this.
+constexpr std::int64_t kMostResidentBytes = 96 << 10;
 
 int weight_bytes(const SkinnyFormat& format, const Variant& variant, int depth) {
   return kSkinnyWarps * variant.panels * depth * (format.weight_bytes() + format.all_scale_bytes());
@@ -65,14 +68,13 @@ Schedule schedule_at_depth(const Extents& extents, const Variant& variant, int l
 
 /// One stage, if the card holds all the blocks so. Nothing then waits for memory but the rows.
 Schedule schedule_of_tile(const Extents& extents, const Variant& variant, int log_warps_k, std::int64_t blocks,
-                          const Card& card, const Tuning& tuning) {
+                          const Card& card) {
   const SkinnyFormat& format = extents.format;
   const auto all = static_cast<int>(divide_up(divide_up(extents.k, format.step_k()), 1 << log_warps_k));
   const auto rows = staged_rows(extents, variant);
   const int round = weight_bytes(format, variant, 1) + rows * format.row_pitch(1 << log_warps_k);
   const std::int64_t share = card.chip->shared_bytes_per_sm() / divide_up(blocks, std::max(card.multiprocessors, 1));
-  const bool is_resident =
-      std::int64_t{round} * all <= std::min(share - kSharedReservedPerBlock, tuning.most_resident_bytes);
+  const bool is_resident = std::int64_t{round} * all <= std::min(share - kSharedReservedPerBlock, kMostResidentBytes);
   return schedule_at_depth(extents, variant, log_warps_k, is_resident ? all : std::clamp(kStageBytes / round, 1, all));
 }
 
@@ -87,14 +89,10 @@ std::vector<Variant> variants_for(const SkinnyFormat& format, const Dim& rows, c
   return variants;
 }
 
-Tuning::Tuning()
-    : blocks_per_sm(std::clamp<std::int64_t>(switches::kSkinnyBlocks.number(2), 0, 64)),
-      most_resident_bytes(std::clamp<std::int64_t>(switches::kSkinnyKibibytes.number(96), 0, 256) << 10) {}
-
 Schedule choose_schedule(const Extents& extents, std::span<const Variant> variants, const Card& card,
-                         const Tuning& tuning, std::int64_t forced) {
+                         std::int64_t forced) {
   const std::int64_t enough =
-      extents.m <= kMostRowsOfNarrowTiles ? tuning.blocks_per_sm * card.multiprocessors : card.multiprocessors * 3 / 4;
+      extents.m <= kMostRowsOfNarrowTiles ? kBlocksPerSm * card.multiprocessors : card.multiprocessors * 3 / 4;
   std::optional<Schedule> chosen;
   std::int64_t fitting = 0;
   for (int index = 0; index < variants.size(); ++index) {
@@ -104,7 +102,7 @@ Schedule choose_schedule(const Extents& extents, std::span<const Variant> varian
       const std::int64_t blocks =
           divide_up(extents.m, variant.tile_m()) * tiles_n(extents, variant.tile_n(log_warps_k));
       if (forced < 0 && chosen && (chosen->blocks >= enough || blocks <= chosen->blocks)) continue;
-      const Schedule schedule = schedule_of_tile(extents, variant, log_warps_k, blocks, card, tuning);
+      const Schedule schedule = schedule_of_tile(extents, variant, log_warps_k, blocks, card);
       if (schedule.shared_bytes > card.shared_bytes_per_block || (forced >= 0 && fitting++ > forced)) continue;
       chosen = schedule;
       chosen->variant = index;
@@ -112,7 +110,7 @@ Schedule choose_schedule(const Extents& extents, std::span<const Variant> varian
     }
   }
   expect(chosen.has_value(), "some skinny tile fits shared memory");
-  if (forced >= fitting) return choose_schedule(extents, variants, card, tuning, forced % fitting);
+  if (forced >= fitting) return choose_schedule(extents, variants, card, forced % fitting);
 
   SkinnyProblem& p = chosen->problem;
   const Variant& variant = variants[chosen->variant];

@@ -34,16 +34,6 @@ struct Extents {
   bool normalizes = false;
 };
 
-struct Tuning {
-  /// From the switches.
-  Tuning();
-
-  /// With a few rows, a tile is narrow enough for so many blocks on each multiprocessor.
-  std::int64_t blocks_per_sm;
-  /// A block that needs no more asks for all its operands at once.
-  std::int64_t most_resident_bytes;
-};
-
 struct Schedule {
   int variant = 0;
   std::int64_t blocks = 0;
@@ -54,6 +44,6 @@ struct Schedule {
 
 /// `forced` counts round the schedules that fit, unless it is negative.
 Schedule choose_schedule(const Extents& extents, std::span<const Variant> variants, const Card& card,
-                         const Tuning& tuning, std::int64_t forced);
+                         std::int64_t forced);
 
 }  // namespace steppe::cuda::skinny

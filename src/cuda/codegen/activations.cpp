@@ -1,4 +1,4 @@
-#include "cuda/codegen/gelu.h"
+#include "cuda/codegen/activations.h"
 
 #include <algorithm>
 #include <array>
