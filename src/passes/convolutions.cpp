@@ -16,6 +16,8 @@ bool is_pointwise(Value value) {
   return groups == 1 && std::ranges::max(window.taps) == 1 && window.before == none && window.after == none;
 }
 
+bool keeps_pixels(Value x) { return is_pointwise(x) && std::ranges::max(x->as<prim::Conv>()->window.strides) == 1; }
+
 bool is_per_channel(Value value) { return value->is_constant && (value.rank() == 0 || value.size() == value.dim(-1)); }
 
 bool have_one_precision(const Rewriter& r, const Values& values) {

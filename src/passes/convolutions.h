@@ -11,6 +11,8 @@ namespace steppe {
 bool is_layer(Value value);
 /// Such a Conv with one tap, one group and no padding. It may have strides.
 bool is_pointwise(Value value);
+/// The same, with no stride.
+bool keeps_pixels(Value x);
 /// A constant that varies along the last axis at most.
 bool is_per_channel(Value value);
 /// Whether one kernel can compute all of these in the precision that each needs.

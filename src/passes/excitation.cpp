@@ -47,7 +47,7 @@ Value squeeze_sums(Rewriter& r, Value conv) {
 }
 
 Value scale_as_loaded(Rewriter& r, Value conv) {
-  if (!is_pointwise(conv)) return {};
+  if (!keeps_pixels(conv)) return {};
   const Value x = conv->inputs[prim::Conv::kX];
   if (!x->is_map(MapOp::kMul) || !r.only_user(x) || is_dequantized(x)) return {};
   const auto is_scales = [&](Value factor) {
@@ -56,8 +56,7 @@ Value scale_as_loaded(Rewriter& r, Value conv) {
   };
   const Accelerator& gpu = *r.target().accelerator;
   const std::int64_t bytes = x.dim(-1).offset() * size_of(gpu.operand_dtype(x.dtype(), r.precision()));
-  const bool keeps_pixels = std::equal(x.shape().begin(), x.shape().end() - 1, conv.shape().begin());
-  if (std::ranges::none_of(x->inputs, is_scales) || !keeps_pixels || bytes > kMaxScaledBytes ||
+  if (std::ranges::none_of(x->inputs, is_scales) || bytes > kMaxScaledBytes ||
       conv.dim(-1).offset() > kMaxScaledOutputs)
     return {};
   Builder& b = r.builder();

@@ -26,7 +26,7 @@ bool suits_prologue(Value map) {
 }
 
 Value with_prologue(Rewriter& r, Value conv) {
-  if (!is_pointwise(conv) || conv.rank() != 4) return {};
+  if (!keeps_pixels(conv) || conv.rank() != 4) return {};
   const Value operand = conv->inputs[prim::Conv::kX];
   Values absorbed{conv};
   Value x = operand;
@@ -36,8 +36,7 @@ Value with_prologue(Rewriter& r, Value conv) {
   if (x == operand || !is_stored_anyway || x.dtype() != operand.dtype() || is_dequantized(operand)) return {};
   const Accelerator& gpu = *r.target().accelerator;
   const std::int64_t channels = x.dim(-1).offset();
-  const bool keeps_pixels = std::equal(x.shape().begin(), x.shape().end() - 1, conv.shape().begin());
-  if (!keeps_pixels || x.dim(1) * x.dim(2) == 1 || channels < kLeastChannels || channels % 8 != 0 ||
+  if (x.dim(1) * x.dim(2) == 1 || channels < kLeastChannels || channels % 8 != 0 ||
       conv.dim(-1).offset() > kMaxOutputs || !gpu.multiplies(x.dtype()) || !have_one_precision(r, absorbed))
     return {};
   return gpu.lower_conv({.x = r[x],

@@ -22,8 +22,6 @@ struct Head {
   Values nodes;
 };
 
-bool keeps_pixels(Value x) { return is_pointwise(x) && std::ranges::max(x->as<prim::Conv>()->window.strides) == 1; }
-
 std::optional<Head> as_head(const Rewriter& r, Value concat) {
   if (!concat->is<prim::Concat>() || concat->is_constant) return std::nullopt;
   const Shape& shape = concat.shape();
