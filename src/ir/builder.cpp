@@ -51,7 +51,8 @@ class Fingerprint {
     take(product.bits, product.block, product.zero_point.value_or(0), product.has_integer_zero_points);
   }
   void operator()(const prim::Depthwise& layer) {
-    take(layer.window, layer.conv.value_or(prim::Window()), layer.takes_max, std::bit_cast<int>(layer.padding));
+    take(layer.window, layer.conv.value_or(prim::Window()), layer.takes_max, std::bit_cast<int>(layer.padding),
+         layer.pools_in_registers);
   }
   void operator()(const prim::Peak& peak) { take(peak.negates, peak.column); }
   void operator()(const prim::CacheUpdate& update) {

@@ -289,6 +289,8 @@ struct Depthwise {
   bool takes_max = false;
   /// What the windows find outside the picture.
   float padding = 0;
+  /// The weight lies as the kernel for a stem and its max pool reads it. That kernel writes no `TileSums`.
+  bool pools_in_registers = false;
 };
 
 /// (x [batch, height, width, channels]) -> float32 [batch, slots, channels]: terms that add up to each channel's sum

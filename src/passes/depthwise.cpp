@@ -153,7 +153,8 @@ std::unique_ptr<Graph> sum_tiles(const Graph& graph, const Target& target) {
       return is_pooled ? offer(r, *windows, {}) : Value();
     }
     const auto found = anchors.find(pooled_picture(value));
-    if (found == anchors.end() || !r[found->second]->is<prim::Depthwise>()) return Value();
+    const auto* layer = found != anchors.end() ? r[found->second]->as<prim::Depthwise>() : nullptr;
+    if (layer == nullptr || layer->pools_in_registers) return Value();
     const Value picture = r[found->first];
     const Shape shape{picture.dim(0), prim::TileSums::slots(picture.shape()), picture.dim(3)};
     const Value sums = b.add(prim::TileSums{}, {picture}, DType::kFloat32, shape);

@@ -3,8 +3,7 @@
 // A block takes a tile of the result's pixels, for one chunk of channels after another. The inner tile has the values
 // under its windows. The convolution before the windows computes those from a patch of x, which serves all chunks.
 //
-//     | each warp's sums | inner tile [height, width, chunk] in float32 | a chunk's weights | patch [height, width, K]
-//     |
+//     | each warp's sums | inner tile [y, x, chunk] in float32 | a chunk's weights | patch [y, x, K] |
 #pragma once
 
 #include "launch.cuh"
@@ -23,7 +22,8 @@ struct DepthwiseLayout {
   /// The neighbouring channels that the tensor cores leave in a thread.
   static constexpr int kProductLanes = 8;
   static constexpr int kMmaM = 16;
-  /// Of a patch. See `Rectangle`.
+  /// The most that a patch's pixels times its width may be. See `Rectangle`.
+  static constexpr int kExactProduct = 1 << 20;
   static constexpr int kMaxPixels = 3072;
   /// A stem's pixels are padded to this many channels, so that a row of its taps is a piece of K.
   static constexpr int kStemChannels = 4;

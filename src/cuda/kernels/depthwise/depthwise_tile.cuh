@@ -100,6 +100,54 @@ STEPPE_DEVICE void load_vectors(const Arguments& args, int image, int count, Loc
   if (first < count) load_batch<Input, Layout::kShortBatch>(args, image, first, count, locate, take);
 }
 
+/// Readies `Input`'s values for the tensor cores. Those from `lanes` on become zero.
+template <OperandType kType, class Input, class Arguments>
+STEPPE_DEVICE void make_operands(const Arguments& args, float (&values)[Input::kLanes], int lanes) {
+#pragma unroll
+  for (int lane = 0; lane < Input::kLanes; ++lane) {
+    if (lanes <= (Input::kHasWholeVectors ? 0 : lane)) values[lane] = 0;
+    if constexpr (kType == OperandType::kTf32) values[lane] = math::round_tf32(values[lane]);
+  }
+  if (Input::kOverflow >= 0 && overflows_float16(values)) report(args.control, Input::kOverflow);
+}
+
+/// Stores `kPixelLanes` channels of each pixel of a stem's patch, with zeros outside the picture.
+template <OperandType kType, class Input, int kPixelLanes, class Arguments>
+STEPPE_DEVICE void load_stem_patch(const Arguments& args, int image, const Rectangle& patch, char* memory) {
+  using Index = typename Arguments::Index;
+  using Element = typename ElementOf<kType>::Type;
+  const DepthwiseProblem& p = args.problem;
+  const auto store_pixel = [&](int pixel, const float(&values)[Input::kLanes]) {
+    Element* to = reinterpret_cast<Element*>(memory) + pixel * kPixelLanes;
+    if constexpr (kPixelLanes == Input::kLanes) {
+      store(to, values);
+    } else {
+#pragma unroll
+      for (int lane = 0; lane < kPixelLanes; ++lane) store(to + lane, {values[lane]});
+    }
+  };
+  // An empty picture has no pixel to load, but its padding may still hold windows.
+  if (p.x_extents[0] == 0 || p.x_extents[1] == 0) {
+#pragma unroll 1
+    for (int pixel = threadIdx.x; pixel < patch.size(); pixel += blockDim.x) store_pixel(pixel, {});
+    return;
+  }
+  load_vectors<Input>(
+      args, image, patch.size(),
+      [&](int pixel, Index& line, int& position) {
+        position = 0;
+        line = static_cast<Index>(min(max(patch.y + patch.row_of(pixel), 0), p.x_extents[0] - 1)) * p.x_extents[1] +
+               min(max(patch.x + patch.column_of(pixel), 0), p.x_extents[1] - 1);
+      },
+      [&](int pixel, float(&values)[Input::kLanes]) {
+        const int y = patch.y + patch.row_of(pixel);
+        const int x = patch.x + patch.column_of(pixel);
+        const bool is_inside = y >= 0 && y < p.x_extents[0] && x >= 0 && x < p.x_extents[1];
+        make_operands<kType, Input>(args, values, is_inside ? p.x_channels : 0);
+        store_pixel(pixel, values);
+      });
+}
+
 /// The windows slide over x itself.
 template <class Input>
 struct CopiedInner {
@@ -159,37 +207,22 @@ struct ConvolvedInner {
     const DepthwiseProblem& p = args.problem;
     if (tile.inside.size() == 0) return;
     const Rectangle patch = patch_of(p, tile.inside);
-    if (kIsStem && (p.x_extents[0] == 0 || p.x_extents[1] == 0)) return clear_patch(p, patch);
-    const auto take_vector = [&](int& item) { return kIsStem ? 0 : take_remainder(item, p.vectors); };
-    load_vectors<Input>(
-        args, tile.image, patch.size() * p.vectors.value,
-        [&](int item, Index& line, int& position) {
-          position = min(take_vector(item), (p.x_channels - 1) / kLanes);
-          int y = patch.y + patch.row_of(item);
-          int x = patch.x + patch.column_of(item);
-          if constexpr (kIsStem) {
-            y = min(max(y, 0), p.x_extents[0] - 1);
-            x = min(max(x, 0), p.x_extents[1] - 1);
-          }
-          line = static_cast<Index>(y) * p.x_extents[1] + x;
-        },
-        [&](int item, float(&values)[kLanes]) {
-          const int vector = take_vector(item);
-          int lanes = p.x_channels - vector * kLanes;
-          if constexpr (kIsStem) {
-            const int y = patch.y + patch.row_of(item);
-            const int x = patch.x + patch.column_of(item);
-            if (y < 0 || y >= p.x_extents[0] || x < 0 || x >= p.x_extents[1]) lanes = 0;
-          }
-#pragma unroll
-          for (int lane = 0; lane < kLanes; ++lane) {
-            if (lanes <= (Input::kHasWholeVectors ? 0 : lane)) values[lane] = 0;
-            if constexpr (kType == OperandType::kTf32) values[lane] = math::round_tf32(values[lane]);
-          }
-          if (Input::kOverflow >= 0 && overflows_float16(values)) report(args.control, Input::kOverflow);
-          char* to = shared_memory() + p.patch_offset + item * p.patch_pixel_bytes + vector * kVectorSize;
-          store(reinterpret_cast<Element*>(to), values);
-        });
+    char* memory = shared_memory() + p.patch_offset;
+    if constexpr (kIsStem) {
+      load_stem_patch<kType, Input, kLanes>(args, tile.image, patch, memory);
+    } else {
+      load_vectors<Input>(
+          args, tile.image, patch.size() * p.vectors.value,
+          [&](int item, Index& line, int& position) {
+            position = min(take_remainder(item, p.vectors), (p.x_channels - 1) / kLanes);
+            line = static_cast<Index>(patch.y + patch.row_of(item)) * p.x_extents[1] + patch.x + patch.column_of(item);
+          },
+          [&](int item, float(&values)[kLanes]) {
+            const int vector = take_remainder(item, p.vectors);
+            make_operands<kType, Input>(args, values, p.x_channels - vector * kLanes);
+            store(reinterpret_cast<Element*>(memory + item * p.patch_pixel_bytes + vector * kVectorSize), values);
+          });
+    }
   }
 
   /// A warp takes two instructions' pixels at a time, which share the loads of the weights.
@@ -225,13 +258,6 @@ struct ConvolvedInner {
   }
 
  private:
-  /// An empty picture has no pixel to load, but its padding may still hold windows.
-  static STEPPE_DEVICE void clear_patch(const DepthwiseProblem& p, const Rectangle& patch) {
-    unsigned* words = reinterpret_cast<unsigned*>(shared_memory() + p.patch_offset);
-#pragma unroll 1
-    for (int i = threadIdx.x; i < patch.size() * kVectorSize / 4; i += blockDim.x) words[i] = 0;
-  }
-
   static STEPPE_DEVICE int patch_width(const Rectangle& inside) {
     return (inside.width - 1) * Window::kStrideX + kPaddedTaps;
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/kernels/depthwise/pooled_stem.h"
 #include "ir/plain_views.h"
 
 namespace steppe::cuda::depthwise {
@@ -80,7 +81,7 @@ Value pack_weight(Value weight, const ProblemShape& shape) {
 }  // namespace
 
 Value lower(const DepthwiseWork& work, const Card& card) {
-  const prim::Depthwise& primitive = work.primitive;
+  prim::Depthwise primitive = work.primitive;
   const Value inner = primitive.conv ? work.inner : work.x;
   const std::int64_t channels = work.shape.back().constant().value_or(0);
   if (!card.multiplies(work.x.dtype()) || channels < kMinChannels || channels > kMaxChannels ||
@@ -96,9 +97,12 @@ Value lower(const DepthwiseWork& work, const Card& card) {
     shape.operand = &operand;
     shape.conv = WindowShape::of(*primitive.conv);
     shape.x_channels = static_cast<int>(work.x.dim(-1).offset());
-    if (shape.conv.tap_count() * shape.x_channels < kMinDepth || !suits_patch(shape, *primitive.conv)) return {};
+    primitive.pools_in_registers = suits_pooled_stem(work, operand);
+    if (shape.conv.tap_count() * shape.x_channels < kMinDepth ||
+        (!primitive.pools_in_registers && !suits_patch(shape, *primitive.conv)))
+      return {};
   }
-  if (!repays_fusion(samples_of(shape, work.shape, inner.shape()), card)) return {};
+  if (!primitive.pools_in_registers && !repays_fusion(samples_of(shape, work.shape, inner.shape()), card)) return {};
 
   Builder& b = builder_of(work.x);
   Values operands{work.x, b.scalar(DType::kFloat32, 0)};
@@ -106,7 +110,11 @@ Value lower(const DepthwiseWork& work, const Card& card) {
     const Value filters = plain_reshape(b.cast(work.filters, DType::kFloat32), {channels, shape.window.tap_count()});
     operands[prim::Depthwise::kFilters] = stored_in_order(b.transpose(filters, {1, 0}), {0, 1});
   }
-  if (primitive.conv) operands.insert(operands.end(), {pack_weight(work.weight, shape), inner});
+  if (primitive.conv) {
+    operands.push_back(primitive.pools_in_registers ? pack_pooled_stem(work, operand)
+                                                    : pack_weight(work.weight, shape));
+    operands.push_back(inner);
+  }
   return b.add(primitive, operands, inner.dtype(), work.shape);
 }
 
