@@ -295,10 +295,11 @@ std::string Printer::statement(Register at, std::string_view fetched) const {
   const std::string guard = instruction.guard == kAlways ? "true" : name(instruction.guard);
   switch (instruction.code) {
     case Code::kLoad: {
-      const std::string vector = !fetched.empty() ? fmt::format("{}.v{}", fetched, at)
-                                                  : fmt::format("load<{}, {}>({}, {})", instruction.width,
-                                                                signature_.buffers[instruction.immediate].is_weight,
-                                                                address(instruction), guard);
+      const std::string vector = !fetched.empty()
+                                     ? fmt::format("{}.v{}", fetched, at)
+                                     : fmt::format("load<{}, {}{}>({}, {})", instruction.width,
+                                                   signature_.buffers[instruction.immediate].is_weight,
+                                                   wants_lines_ ? ", true" : "", address(instruction), guard);
       return fmt::format("  const auto v{} = {};\n", at, vector) +
              (instruction.width == 1 ? fmt::format("  const {0} r{1} = v{1}[0];\n", type, at) : "");
     }

@@ -30,6 +30,8 @@ class Printer {
 
   /// Stores and failures obey this variable too.
   void guard_effects(std::string_view variable) { effects_guard_ = variable; }
+  /// Loads of whole vectors bring their lines into L2.
+  void want_lines() { wants_lines_ = true; }
 
   /// The statements of one instruction. A load takes its vector from `fetched`, a struct, if that is given.
   std::string statement(Register at, std::string_view fetched = {}) const;
@@ -56,6 +58,7 @@ class Printer {
   std::string store(const Instruction& instruction) const;
 
   const Signature& signature_;
+  bool wants_lines_ = false;
   const Program& program_;
   PackedCodes codes_;
   bool wide_indices_;

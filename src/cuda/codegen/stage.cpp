@@ -189,13 +189,15 @@ Index Stack::index(const Expr& matrix, const Expr& line, const Expr& position) c
 }
 
 std::string print_stage(std::string_view name, const Plan& plan, const Kernel& kernel, const Signature& signature,
-                        const Program& program, bool has_columns) {
+                        const Program& program, StageLoads loads) {
   Printer printer(plan, kernel, signature, program);
   printer.guard_effects("inside");
+  if (loads == StageLoads::kPartsOfLines) printer.want_lines();
   const std::vector<bool> is_late = depends_on(
       program, [](const Instruction& instruction) { return is_value(instruction) || !is_pure(instruction); });
   const std::vector<bool> varies = depends_on(program, [&](const Instruction& instruction) {
-    return !has_columns || (instruction.code == Code::kArgument && instruction.immediate == kLineArgument);
+    return loads == StageLoads::kCells ||
+           (instruction.code == Code::kArgument && instruction.immediate == kLineArgument);
   });
   const auto home_of = [&](Register at) -> std::string_view {
     return program[at].code != Code::kLoad || is_late[at] ? "" : varies[at] ? "cell" : "columns";
@@ -289,12 +291,14 @@ std::string print_addends_and_epilogue(const Plan& plan, const Kernel& kernel, S
   ProgramWriter writer(plan, signature, /*shareable=*/true);
   writer.fold_offsets_into_pointers();
   Program epilogue = write_epilogue(writer, kernel, stack, lanes);
+  const auto print = [&](std::string_view name, const Program& program) {
+    return print_stage(name, plan, kernel, signature, program, StageLoads::kPartsOfLines);
+  };
   std::string parts;
   std::string members = fmt::format("using Result = {};", device_type(sum_type(kernel)));
   if (byte_product_of(*kernel.head)) {
     const CutEpilogue cut = cut_after_scaling(epilogue);
-    parts = print_stage("ScalingCode", plan, kernel, signature, cut.scaling) +
-            print_stage("RestCode", plan, kernel, signature, cut.rest);
+    parts = print("ScalingCode", cut.scaling) + print("RestCode", cut.rest);
     members = fmt::format("using Scaling = ScalingCode;\n  struct Rest : RestCode {{\n    using Result = {};\n  }};",
                           device_type(cut.type));
   }
@@ -302,8 +306,7 @@ std::string print_addends_and_epilogue(const Plan& plan, const Kernel& kernel, S
   const bool is_zero = std::ranges::all_of(addends, [](const Instruction& instruction) {
     return instruction.code == Code::kResult || (instruction.code == Code::kConstant && instruction.immediate == 0);
   });
-  return print_stage("AddendValues", plan, kernel, signature, addends) +
-         print_stage("EpilogueCode", plan, kernel, signature, epilogue) + parts +
+  return print("AddendValues", addends) + print("EpilogueCode", epilogue) + parts +
          fmt::format(
              "struct Addends : AddendValues {{\n  static constexpr bool kIsZero = {};\n}};\n"
              "struct Epilogue : EpilogueCode {{\n  {}\n}};\n",

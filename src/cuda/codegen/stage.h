@@ -31,9 +31,16 @@ constexpr int kBatchArgument = 0;
 constexpr int kLineArgument = 1;
 constexpr int kPositionArgument = 2;
 
-/// Without `has_columns`, the cell has all the loads.
+enum class StageLoads : std::uint8_t {
+  kColumnsAndCells,
+  /// The cell has all the loads.
+  kCells,
+  /// As the first, where a warp's load takes only parts of lines. Memory is faster if asked for whole ones.
+  kPartsOfLines,
+};
+
 std::string print_stage(std::string_view name, const Plan& plan, const Kernel& kernel, const Signature& signature,
-                        const Program& program, bool has_columns = true);
+                        const Program& program, StageLoads loads = StageLoads::kColumnsAndCells);
 
 /// `lanes` neighbours on a line, whose position counts in vectors. The kernel asks only for vectors that start inside.
 Points vector_points(ProgramWriter& writer, const Stack& stack, int lanes);

@@ -47,6 +47,15 @@ __device__ __forceinline__ void prefetch_to_l2(const void* pointer) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
 }
 
+/// A load from global memory that brings its whole line into L2.
+__device__ __forceinline__ uint4 read_with_line(const void* from) {
+  uint4 words;
+  asm volatile("ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(from));
+  return words;
+}
+
 /// A store of 16 bytes to global memory with no branch round it, so that the work for several stores can interleave.
 __device__ __forceinline__ void store_if(bool guard, void* to, const unsigned (&words)[4]) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(+guard),

@@ -171,13 +171,13 @@ STEPPE_DEVICE Word read(const void* from) {
   }
 }
 
-/// Zeros unless `guard` holds.
-template <int kCount, bool kIsWeight, class T>
+/// Zeros unless `guard` holds. `kWantsLine` says that the rest of a whole vector's line will be read soon.
+template <int kCount, bool kIsWeight, bool kWantsLine = false, class T>
 STEPPE_DEVICE Vector<T, kCount> load(const T* from, bool guard = true) {
   constexpr int kBytes = kCount * sizeof(T);
   if (!guard) return {};
   if constexpr (kBytes == 16) {
-    const uint4 words = read<kIsWeight, uint4>(from);
+    const uint4 words = kWantsLine && !kIsWeight ? read_with_line(from) : read<kIsWeight, uint4>(from);
     return {words.x, words.y, words.z, words.w};
   } else if constexpr (kBytes == 8) {
     const uint2 words = read<kIsWeight, uint2>(from);

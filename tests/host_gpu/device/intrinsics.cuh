@@ -22,6 +22,8 @@ inline void prefetch_to_l2(const void* /*pointer*/) {}
 
 inline void set_condition(unsigned long long handle, bool holds) { host_gpu::set_condition(handle, holds); }
 
+inline uint4 read_with_line(const void* from) { return *static_cast<const uint4*>(from); }
+
 inline void store_if(bool guard, void* to, const unsigned (&words)[4]) {
   if (guard) *static_cast<uint4*>(to) = uint4{words[0], words[1], words[2], words[3]};
 }

@@ -147,8 +147,8 @@ class CacheRoutine final : public MergedRoutine {
     std::string text = print_stage(fmt::format("First{}", parts_.size() - 1), plan, kernel, signature, first.finish());
     ProgramWriter store(plan, signature);
     FusedCode(plan, kernel, store).store_root(vector_points(store, stack, lanes));
-    return text +
-           print_stage(fmt::format("Store{}", parts_.size() - 1), plan, kernel, signature, store.finish(), false);
+    return text + print_stage(fmt::format("Store{}", parts_.size() - 1), plan, kernel, signature, store.finish(),
+                              StageLoads::kCells);
   }
 
   std::vector<Part> parts_;

@@ -252,7 +252,7 @@ Loader print_loader(const Plan& plan, const Kernel& kernel, Signature& signature
   const std::string_view name = is_b ? "LoaderB" : "LoaderA";
   const std::string loads = fmt::format("{}Loads", name);
   return {
-      .source = print_stage(loads, plan, kernel, signature, program, false) +
+      .source = print_stage(loads, plan, kernel, signature, program, StageLoads::kCells) +
                 fmt::format("struct {} : {} {{\n  static constexpr bool kIsKMajor = {}, kIsCopied = {}, "
                             "kUsesCpAsync = {}, kNeedsRounding = {};\n  static constexpr int kOverflow = {};\n{}}};\n",
                             name, loads, is_k_major, is_copied, uses_cp_async, needs_rounding, overflow, base),
