@@ -49,7 +49,7 @@ class PooledStemRoutine final : public WindowRoutine {
     add_source({.header = "pooled_stem.cuh",
                 .members = "DepthwiseProblem problem;",
                 .support = support,
-                .bounds = fmt::format("{}, {}", Stem::kWarps * kWarpSize, Stem::kBlocksPerSm),
+                .bounds = fmt::format("{}, {}", Stem::kWarps * kWarpSize, stem_.blocks_per_sm()),
                 .body = "  PooledStem<Config, Input, Inner, Epilogue, Arguments>::run(args);\n",
                 .compile_ms = 700});
   }
@@ -74,15 +74,15 @@ class PooledStemRoutine final : public WindowRoutine {
   }
 
  private:
-  /// For this many columns of tiles. Costs count the time that a block takes for one row of the result.
+  /// For this many columns of tiles. Costs count a busy multiprocessor's time for a tile's row, and are an H200's.
   int tile_height(std::int64_t columns, int extent) const {
     constexpr double kBlockWork = 1.5;
     // Of a block alone.
-    constexpr double kRowLatency = 1.7;
-    constexpr double kBlockLatency = 3;
+    constexpr double kRowLatency = 1.4;
+    constexpr double kBlockLatency = 2.2;
     const int shared_bytes =
         std::min(card_.shared_bytes_per_block,
-                 card_.chip->shared_bytes_per_sm() / Stem::kBlocksPerSm - card_.chip->shared_reserved_per_block());
+                 card_.chip->shared_bytes_per_sm() / stem_.blocks_per_sm() - card_.chip->shared_reserved_per_block());
     const int most_rows = std::min(shared_bytes / stem_.patch_row_bytes(),
                                    DepthwiseLayout::kExactProduct / (stem_.patch_width() * stem_.patch_width()));
     int best = 1;
@@ -92,7 +92,7 @@ class PooledStemRoutine final : public WindowRoutine {
       const std::int64_t blocks = divide_up(columns * divide_up(extent, height), card_.multiprocessors);
       const double busy = static_cast<double>(blocks) * (height + kBlockWork);
       const double latency =
-          static_cast<double>(divide_up(blocks, Stem::kBlocksPerSm)) * (height * kRowLatency + kBlockLatency);
+          static_cast<double>(divide_up(blocks, stem_.blocks_per_sm())) * (height * kRowLatency + kBlockLatency);
       const double cost = std::max(busy, latency) + std::min(busy, latency) / 2;
       if (height == 1 || cost < least) best = height, least = cost;
     }
@@ -112,7 +112,7 @@ bool suits_pooled_stem(const DepthwiseWork& work, const OperandTraits& operand) 
   return work.primitive.takes_max && operand.uses_tensor_cores() && conv.tap_count() > 1 &&
          conv.dilations == Pair{1, 1} && pool.dilations == Pair{1, 1} &&
          pool.strides == Pair{Stem::kPoolStride, Stem::kPoolStride} && std::ranges::all_of(pool.taps, fits) &&
-         stem.x_channels <= DepthwiseLayout::kStemChannels && stem.steps() <= Stem::kMaxWeightFragments &&
+         stem.x_channels <= DepthwiseLayout::kStemChannels && stem.steps() <= Stem::kMaxFragments &&
          work.shape[2].range().high >= stem.strip_width();
 }
 

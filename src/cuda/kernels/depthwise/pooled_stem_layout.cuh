@@ -12,14 +12,14 @@ namespace steppe {
 
 struct PooledStemLayout {
   static constexpr int kWarps = 4;
-  static constexpr int kBlocksPerSm = 3;
   static constexpr int kPoolStride = 2;
   static constexpr int kMmaM = 16;
   static constexpr int kMmaN = 8;
   /// The instructions across a strip.
   static constexpr int kMmasN = 2;
-  /// Each takes four registers.
-  static constexpr int kMaxWeightFragments = 25;
+  /// A fragment of the weights takes four registers. These many leave room for two blocks, and for three.
+  static constexpr int kMaxFragments = 42;
+  static constexpr int kMaxFragmentsOfThreeBlocks = 22;
 
   int element_bytes = 2;
   int x_channels = 0;
@@ -42,7 +42,8 @@ struct PooledStemLayout {
   constexpr int steps() const { return (taps_y * tap_row_vectors() + 1) / 2; }
 
   /// The instructions down a chunk's channels.
-  constexpr int mmas_m() const { return channels > kMmaM && 2 * steps() <= kMaxWeightFragments ? 2 : 1; }
+  constexpr int mmas_m() const { return channels > kMmaM && 2 * steps() <= kMaxFragments ? 2 : 1; }
+  constexpr int blocks_per_sm() const { return mmas_m() * steps() <= kMaxFragmentsOfThreeBlocks ? 3 : 2; }
   /// A thread's neighbouring channels.
   constexpr int lanes() const { return 2 * mmas_m(); }
   constexpr int chunks() const { return (channels + kMmaM * mmas_m() - 1) / (kMmaM * mmas_m()); }
