@@ -45,10 +45,11 @@ bool is_rearrangement(Value value) {
   return value->is<prim::Reshape>() || (value->is<prim::View>() && value->as<prim::View>()->permutes);
 }
 
-bool keeps_values(Value value) {
-  return is_rearrangement(value) ||
-         (value->is_map(MapOp::kCast) && value.dtype() == DType::kFloat32 && is_half(value->inputs[0].dtype()));
+bool widens_half(Value value) {
+  return value->is_map(MapOp::kCast) && value.dtype() == DType::kFloat32 && is_half(value->inputs[0].dtype());
 }
+
+bool keeps_values(Value value) { return is_rearrangement(value) || widens_half(value); }
 
 Value main_input(Value x) {
   const auto whole = std::ranges::find(x->inputs, x.size(), &Value::size);

@@ -23,7 +23,9 @@ Value base_of(Value value);
 
 /// A Reshape or a permuting View: each element of its input appears exactly once.
 bool is_rearrangement(Value value);
-/// The same, or a widening of halves.
+/// A cast from float16 or bfloat16 to float32.
+bool widens_half(Value value);
+/// Either of those.
 bool keeps_values(Value value);
 
 /// The input of a map that is not broadcast, if it has one, and otherwise a node's first.

@@ -92,10 +92,7 @@ class Grower {
   };
 
   /// Whether it widens halves for readers that could do so as they load, at half the traffic.
-  bool widens_in_vain(Value value) const {
-    return value->is_map(MapOp::kCast) && value.dtype() == DType::kFloat32 && is_half(value->inputs[0].dtype()) &&
-           !must_be_stored(value);
-  }
+  bool widens_in_vain(Value value) const { return widens_half(value) && !must_be_stored(value); }
 
   static bool widens_codes(Value value) {
     return (value->is_map(MapOp::kCast) || value->is_map(MapOp::kFromFloat8)) &&

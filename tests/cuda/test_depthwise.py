@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import steppe
-from conv_blocks import conv, depthwise, inverted_residual, pooled_stem, silu
+from conv_blocks import conv, depthwise, inverted_residual, silu
 from operator_cases import i64, is_emulated, model_of, noise, op
 from support import assert_close, check, onnxruntime_outputs, open_session, raises, run
 
@@ -23,7 +23,9 @@ CASES = {
         dilations=[1, 2],
         pads=[0, 9, 3, 1],
     ),
-    "a stem and a pool": pooled_stem("first"),
+    "a stem and a pool with stride 1": op(
+        "MaxPool", conv("first", 3, 40, (7, 7), strides=[2, 2], pads=[3] * 4), kernel_shape=[3, 3], pads=[1] * 4
+    ),
     "a stem and a depthwise convolution": depthwise(
         silu(conv(op("Sub", "first", noise(3, 1, 1)), 3, 16, (3, 3), **SAME)), 16
     ),

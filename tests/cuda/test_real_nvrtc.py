@@ -142,7 +142,8 @@ def test_a_volume_with_computed_weights_and_a_long_epilogue_is_compiled(chip, tm
 
 @pytest.mark.parametrize(("chip", "precision"), [(75, "fp16"), (90, "tf32"), (120, "bf16")])
 def test_each_form_of_the_depthwise_kernel_is_compiled(chip, precision, tmp_path):
-    expanded = silu(depthwise(silu(conv(pooled_stem("x"), 40, 72)), 72))
+    stem = depthwise(conv("x", 3, 40, (3, 3), strides=[2, 2]), 40)
+    expanded = silu(depthwise(silu(conv(stem, 40, 72)), 72))
     pooled = op("GlobalAveragePool", depthwise(expanded, 72, (5, 5)))
     onnx.save(model_of([pooled], {"x": ("float32", ["N", 3, "H", "W"])}, 20)[0], tmp_path / "model.onnx")
     options = ["--target", f"sm_{chip}", "--precision", precision, "--compile"]
@@ -152,6 +153,18 @@ def test_each_form_of_the_depthwise_kernel_is_compiled(chip, precision, tmp_path
     sources = "\n".join(source.read_text() for source in (tmp_path / "cache").rglob("*.cu"))
     assert (sources.count("ConvolvedInner"), sources.count("CopiedInner")) == (2, 1)
     assert {file.name for file in KERNELS.rglob("depthwise*.cuh")} <= included_by(sources)
+
+
+@pytest.mark.parametrize(("chip", "precision"), [(75, "fp16"), (86, "tf32"), (89, "fp16"), (90, "tf32"), (120, "tf32")])
+def test_a_pooled_stem_is_compiled_and_spills_nothing(chip, precision, tmp_path):
+    onnx.save(model_of([pooled_stem("x", 64)], {"x": ("float32", ["N", 3, "H", "W"])}, 20)[0], tmp_path / "model.onnx")
+    options = ["--target", f"sm_{chip}", "--precision", precision, "--compile"]
+    settings = {"STEPPE_NVRTC": "", "STEPPE_CACHE_DIR": str(tmp_path), "STEPPE_NVRTC_FLAGS": "--ptxas-options=-v"}
+    result = run_program("explain", tmp_path / "model.onnx", *options, env=settings)
+    assert result.returncode == 0, result.stderr
+    assert "pooled in registers" in result.stdout
+    logs = "".join(log.read_text() for log in tmp_path.glob("*.log"))
+    assert set(re.findall(r"(\d+) bytes spill stores", logs)) == {"0"}
 
 
 @pytest.mark.parametrize(
