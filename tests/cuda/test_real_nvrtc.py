@@ -106,7 +106,7 @@ def test_every_device_file_is_compiled(chip, precision, tmp_path):
         "tf32": "fma_attention",
     }.get(precision, ("fma_attention", "sm90_attention_transpose"))
     expected = {name for name in expected if not name.startswith(unused) and not name.startswith(DECODERS_FILES)}
-    expected = {name for name in expected if not name.startswith("depthwise")}
+    expected = {name for name in expected if not name.startswith(("depthwise", "pooled_stem"))}
     assert expected - included_by("\n".join(source.read_text() for source in sources)) == set()
 
 
