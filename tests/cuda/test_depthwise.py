@@ -5,7 +5,7 @@ import pytest
 
 import steppe
 from conv_blocks import conv, depthwise, inverted_residual, silu
-from operator_cases import i64, is_emulated, model_of, noise, op
+from operator_cases import i64, is_emulated, model_of, noise, on_one_chip, op
 from support import assert_close, check, onnxruntime_outputs, open_session, raises, run
 
 PLANES = op("Transpose", "last", perm=[0, 3, 1, 2])
@@ -38,11 +38,6 @@ CLOSE = {"rtol": 1e-2, "atol": 1e-2}
 
 def kinds(model, **options):
     return [kernel["kind"] for kernel in steppe.explain(model.SerializeToString(), **options)["kernels"]]
-
-
-def on_one_chip(gpu):
-    if is_emulated(gpu) and gpu != "cuda:0":
-        pytest.skip("the kernel is the same on every chip")
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])

@@ -5,7 +5,7 @@ import pytest
 
 import steppe
 from conv_blocks import conv, pooled_stem, silu
-from operator_cases import i64, is_emulated, model_of, noise, op
+from operator_cases import i64, is_emulated, model_of, noise, on_one_chip, op
 from support import assert_close, check, onnxruntime_outputs, open_session, raises, run
 
 CLOSE = {"rtol": 1e-2, "atol": 1e-2}
@@ -44,11 +44,6 @@ CASES = {
 def implementations(model, precision="tf32"):
     plan = steppe.explain(model.SerializeToString(), target="sm_89", precision=precision)
     return [kernel["detail"] for kernel in plan["kernels"]]
-
-
-def on_one_chip(gpu):
-    if is_emulated(gpu) and gpu != "cuda:0":
-        pytest.skip("the kernel is the same on every chip")
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
+import pytest
 from onnx import helper
 
 from support import ROOT, assert_close, model_from_nodes, onnxruntime_outputs, open_session, random_array
@@ -19,6 +20,11 @@ EMULATED_CASES = int(os.environ.get("STEPPE_EMULATED_CASES", "3"))
 
 def is_emulated(device):
     return device.startswith("cuda") and "STEPPE_HOST_GPU" in os.environ
+
+
+def on_one_chip(gpu):
+    if is_emulated(gpu) and gpu != "cuda:0":
+        pytest.skip("the kernel is the same on every chip")
 
 
 def sample(items, count):
