@@ -233,7 +233,8 @@ def test_a_wrong_argument_is_named(flags, message, tmp_path):
     assert not (tmp_path / "cache").exists()
 
 
-def test_an_entry_that_cannot_be_written_is_an_error(tmp_path):
+def test_an_entry_that_cannot_be_written_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setenv("STEPPE_COMPILE_BATCH_MS", "0")  # A lost batch's kernels may be regrouped under other names.
     fill(BRANCH)
     entry = next((tmp_path / "cache").glob("*.cubin"))
     entry.unlink()
