@@ -11,7 +11,9 @@ A seed gives one program, exported from PyTorch with dynamic extents. Its verdic
     skipped  PyTorch could not make or export the program
     fine     none of these
 
-The exit status is 1 for any FAILED, WRONG or CLIFF, or if no seed reached Steppe. It needs torch.
+A WRONG program runs again with each layer's result as an output: `layers` gives each one's own error, and `apart` the
+distance between the two runs' answers. The exit status is 1 for any FAILED, WRONG or CLIFF, or if no seed reached
+Steppe. It needs torch.
 """
 
 import argparse
@@ -116,6 +118,8 @@ class Hunt:
                 self.step(worker, row, "steppe", "check_steppe")
             else:
                 self.race(worker, row)
+            if verdict(row) == "WRONG":
+                self.step(worker, row, "steppe", "check_layers")
         shutil.rmtree(self.scratch / folder.name, ignore_errors=True)
         return row
 

@@ -161,9 +161,13 @@ class Program(nn.Module):
                 break
         return x
 
+    def step(self, index: int, x: torch.Tensor) -> torch.Tensor:
+        layer, residual = self.steps[index]
+        return x + F.silu(layer(x)) if residual else layer(x)
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        for layer, residual in self.steps:
-            x = x + F.silu(layer(x)) if residual else layer(x)
+        for index in range(len(self.steps)):
+            x = self.step(index, x)
         return x.contiguous()
 
     def describe(self) -> str:

@@ -13,6 +13,7 @@ import torch
 from bench import agree, zoo
 from bench.harness import Call, open_session, steady
 from bench.hunt import more_layers
+from bench.hunt.layers import EveryLayer
 from bench.hunt.programs import Program
 from bench.race.engine import Binding, Job
 from bench.race.torch_engine import replayed
@@ -60,13 +61,11 @@ class Trial:
     def describe(self) -> Entry:
         return {"program": self.program.describe(), "version": str(torch.__version__)}
 
-    def export(self, with_input: bool, with_output: bool) -> None:
-        if not self.expected.isfinite().all():
-            raise ValueError("PyTorch's own answer is not finite")
-        self.folder.mkdir(parents=True, exist_ok=True)
-        path = self.folder / "model.onnx"
+    def write(self, module: torch.nn.Module, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / "model.onnx"
         torch.onnx.export(
-            self.program.to(self.program.dtype),
+            module.to(self.program.dtype),
             (self.x,),
             str(path),
             dynamo=False,
@@ -75,19 +74,40 @@ class Trial:
             dynamic_axes={"x": self.program.dynamic_axes()},
         )
         onnx.checker.check_model(path, full_check=True)
+
+    def export(self, with_input: bool, with_output: bool) -> None:
+        if not self.expected.isfinite().all():
+            raise ValueError("PyTorch's own answer is not finite")
+        self.write(self.program, self.folder)
         if with_input:
             zoo.write_tensors(self.folder / "case", "input", {"x": self.x.cpu().numpy()})
         if with_output:
             zoo.write_tensors(self.folder / "case", "output", {"y": self.expected.to(self.x.dtype).cpu().numpy()})
         torch.cuda.empty_cache()  # Other workers, and the engines in this one, need the memory.
 
-    def check_steppe(self) -> Entry:
+    def run_steppe(self, folder: Path) -> list[torch.Tensor]:
         """One run, with no copy to the host. The session ends here, so that a fault at its end counts too."""
+        session = open_session(folder, self.device, "tf32")
+        return [torch.from_dlpack(output) for output in session.run_on_device(None, {"x": self.x})]
+
+    def check_steppe(self) -> Entry:
         import steppe
 
-        session = open_session(self.folder, self.device, "tf32")
-        (output,) = session.run_on_device(None, {"x": self.x})
-        return {"off": relative_error(torch.from_dlpack(output), self.expected), "version": steppe.__version__}
+        (output,) = self.run_steppe(self.folder)
+        return {"off": relative_error(output, self.expected), "version": steppe.__version__}
+
+    def check_layers(self) -> Entry:
+        """Each layer's own error, and how far the program's answer is from that of the layers which were checked."""
+        allow_tf32(False)
+        layers = EveryLayer(self.program).eval()
+        self.write(layers, self.folder / "layers")
+        results = self.run_steppe(self.folder / "layers")
+        errors = map(relative_error, results, layers.expected(self.x, results))
+        (whole,) = self.run_steppe(self.folder)
+        return {
+            "layers": [float(f"{error:.2g}") for error in errors],
+            "apart": relative_error(whole, results[-1].float()),
+        }
 
     def load(self, engine: str) -> Entry:
         """Prepares ONNX Runtime or Steppe to be timed, and checks its first run."""

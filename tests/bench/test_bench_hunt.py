@@ -1,4 +1,4 @@
-"""The hunt's verdicts, and how it deals with a worker that dies. Only the last two tests need PyTorch."""
+"""The hunt's verdicts, and how it deals with a worker that dies. Only the last three tests need PyTorch."""
 
 import os
 import signal
@@ -53,6 +53,9 @@ class ScriptedTrial:
         time.sleep(600 if self.seed == 3 else 0)
         return {"off": NAN if self.seed == 4 else 0.0}
 
+    def check_layers(self):
+        return {"layers": [0.0, 0.0], "apart": 0.0}
+
     def load(self, engine):
         if (self.seed, engine) == (7, "ort"):
             os.kill(os.getpid(), signal.SIGKILL)
@@ -84,6 +87,12 @@ def test_a_crash_or_a_hang_of_steppes_fails_one_seed(scripted, tmp_path):
     assert hunt(tmp_path, "0-5 --check --timeout 2") == (1, ["fine", "skipped", "FAILED", "FAILED", "WRONG", "fine"])
 
 
+def test_only_a_wrong_program_is_checked_by_layer_and_it_stays_wrong(scripted, tmp_path):
+    assert hunt(tmp_path, "4-5 --check") == (1, ["WRONG", "fine"])
+    rows = Results.read(tmp_path / "hunt_check_cpu.json").rows.values()
+    assert [row["steppe"].get("layers") for row in rows] == [[0, 0], None]
+
+
 def test_a_crash_while_timing_is_its_own_engines(scripted, tmp_path):
     assert hunt(tmp_path, "6-8") == (1, ["FAILED", "fine", "fine"])
 
@@ -109,6 +118,20 @@ def test_a_seed_keeps_its_program_and_steppe_gets_it_right(tmp_path):
         "float32[2, 64, 256] top64_2 top10_1 mlp250+",
         "float32[1, 320, 14, 14] normalize3+ glu normalize1 dilated>100 pixel_shuffle",
     ]
+
+
+def test_an_error_is_charged_to_its_own_layer_alone():
+    torch = pytest.importorskip("torch")
+    from bench.hunt.layers import EveryLayer
+    from bench.hunt.programs import Program
+
+    program = Program(3, "cpu").eval()
+    results, x = [], program.example
+    for index in range(len(program.steps)):
+        x = program.step(index, x) + (index == 1)
+        results.append(x)
+    expected = EveryLayer(program).expected(program.example, results)
+    assert list(map(torch.equal, results, expected)) == [True, False, True, True, True]
 
 
 def test_the_heavy_models_names_are_those_of_their_makers():
