@@ -1,5 +1,6 @@
 """Decoders with seeded weights: Qwen2.5-0.5B on one token after 2,048, and SmolLM2 in a loop of 256 tokens.
 
+The cases `smollm2_after_N` take one token after N, with a cache of 8,192 in place.
 Times are milliseconds a token. The error is relative to Steppe's general kernels on dequantised weights, which are
 timed too. `decode_long_context` belongs to the suite `slow`.
 """
@@ -13,7 +14,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import onnx
 
 import steppe
@@ -33,22 +33,32 @@ PROMPT = list(range(1, 17))
 Trial = Callable[[Any, Any], tuple[float, zoo.Arrays]]
 
 
-def one_token(engine: Any, session: Any) -> tuple[float, zoo.Arrays]:
-    binding = Binding(engine, session, models.qwen_feed(2048), "cuda")
+def repeated(binding: Binding) -> tuple[float, zoo.Arrays]:
     for _ in range(8):
         binding.run()
         time.sleep(0.005)  # The CUDA graph is built in the background.
     return steady(binding.run), binding.outputs()
 
 
+def one_token(engine: Any, session: Any) -> tuple[float, zoo.Arrays]:
+    return repeated(Binding(engine, session, models.qwen_feed(2048), "cuda"))
+
+
+def token_in_place(past: int, engine: Any, session: Any) -> tuple[float, zoo.Arrays]:
+    """Each run writes the same position again. The output is the logits."""
+    feed = models.llama_feed(session, past, models.SMOLLM2["max_position_embeddings"])
+    binding = Binding(engine, session, feed, "cuda")
+    for name in list(feed)[2:]:
+        binding.binding.bind_ortvalue_output(name.replace("past_key_values", "present"), binding.inputs[name])
+    milliseconds, outputs = repeated(binding)
+    return milliseconds, outputs[:1]
+
+
 def token_loop(count: int, engine: Any, session: Any) -> tuple[float, zoo.Arrays]:
     """The second of two texts, with the host's share of each token. The outputs are those of the 100th token."""
     for _ in range(2):
         stamps = [time.perf_counter() for _ in generate.greedy_tokens(session, "cuda", PROMPT, count, engine)]
-    feed = {"input_ids": np.array([[7]]), "attention_mask": np.ones((1, 100), np.int64)}
-    source = models.Weights()
-    feed |= {past.name: 50 * source.draw(1, past.shape[1], 99, past.shape[3]) for past in session.get_inputs()[2:]}
-    return (stamps[-1] - stamps[0]) / (count - 1) * 1e3, session.run(None, feed)
+    return (stamps[-1] - stamps[0]) / (count - 1) * 1e3, session.run(None, models.llama_feed(session, 99, 99))
 
 
 CASES: dict[str, tuple[Callable[[], onnx.ModelProto], Trial]] = {
@@ -56,6 +66,10 @@ CASES: dict[str, tuple[Callable[[], onnx.ModelProto], Trial]] = {
     "qwen_int4": (partial(models.qwen, True), one_token),
     "smollm2_fp16": (partial(models.llama, models.SMOLLM2, False), partial(token_loop, 256)),
     "smollm2_int4": (partial(models.llama, models.SMOLLM2, True), partial(token_loop, 256)),
+    **{
+        f"smollm2_after_{past}": (partial(models.llama, models.SMOLLM2, True), partial(token_in_place, past))
+        for past in (127, 2047, 8191)
+    },
     "toy": (partial(models.llama, models.TOY, True), partial(token_loop, 8)),
 }
 
@@ -76,7 +90,8 @@ def measure(folder: Path, trial: Trial, peers: list[str], trace: Path | None) ->
         figures["ONNX Runtime, ms"], _ = trial(importlib.import_module("onnxruntime"), peer)
     if trace:
         with mock.patch.dict(os.environ, STEPPE_TRACE=str(trace)):
-            (trial if trial is one_token else partial(token_loop, 2))(steppe, open_session(folder, "cuda", "tf32"))
+            is_loop = isinstance(trial, partial) and trial.func is token_loop
+            (partial(token_loop, 2) if is_loop else trial)(steppe, open_session(folder, "cuda", "tf32"))
     return figures
 
 

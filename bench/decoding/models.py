@@ -13,7 +13,7 @@ from bench.record import ROOT
 from bench.workloads import recipes
 from examples import generate
 
-SMOLLM2 = {
+SMOLLM2: dict[str, Any] = {
     "hidden_size": 576,
     "intermediate_size": 1536,
     "num_hidden_layers": 30,
@@ -68,6 +68,15 @@ def llama(config: dict[str, Any], in_four_bits: bool) -> onnx.ModelProto:
         weights |= {f"{at}.{name}_proj.weight": source.draw(*shape) for name, shape in shapes.items()}
         weights |= {f"{at}.{name}_layernorm.weight": 1 + source.draw(width) for name in ("input", "post_attention")}
     return generate.export(config, weights, in_four_bits)
+
+
+def llama_feed(session: Any, past: int, room: int) -> zoo.Feed:
+    """One token after `past`, with caches of `room` positions."""
+    source = Weights()
+    caches = {
+        cache.name: 50 * source.draw(1, cache.shape[1], room, cache.shape[3]) for cache in session.get_inputs()[2:]
+    }
+    return {"input_ids": np.array([[7]]), "attention_mask": np.ones((1, past + 1), np.int64)} | caches
 
 
 def qwen(in_four_bits: bool) -> onnx.ModelProto:
