@@ -12,7 +12,8 @@ OrReplan<std::unique_ptr<Executable>> make_executable(Plan plan, int threads);
 /// "conv", "row" and so on, as a GPU's kernels are called.
 const char* kind_of(const Kernel& kernel);
 
-/// See `Target::saturates_byte_pairs`.
-bool saturates_byte_pairs();
+// See the fields of `Target` with these names.
+bool byte_convs_saturate();
+bool byte_matmuls_saturate();
 
 }  // namespace steppe::cpu

@@ -47,9 +47,12 @@ void write(void* to, std::int64_t index, Word word) {
 
 void repeat(void* out, const void* element, int size, int count) {
   with_word(size, [&]<class Word>(Word) {
-    const Word word = read<Word>(element, 0);
-#pragma omp simd
-    for (int i = 0; i < count; ++i) write(out, i, word);
+    // Whole lines become vector stores, which a loop over words does not.
+    std::array<Word, 64 / sizeof(Word)> line;
+    line.fill(read<Word>(element, 0));
+    const int lines = count / static_cast<int>(line.size());
+    for (int i = 0; i < lines; ++i) write(out, i, line);
+    for (int i = lines * static_cast<int>(line.size()); i < count; ++i) write(out, i, line[0]);
   });
 }
 

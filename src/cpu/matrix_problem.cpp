@@ -47,6 +47,11 @@ std::int64_t size_of_axes(const std::vector<std::int64_t>& extents, std::size_t 
   return std::accumulate(extents.begin(), extents.end() - dropped, std::int64_t{1}, std::multiplies<>());
 }
 
+MatrixBatch batch_of(const MatrixProblem& problem) {
+  const std::int64_t count = size_of_axes(problem.weight, 2);
+  return {count, size_of_axes(problem.input, 1) / count, problem.input.back(), problem.weight.back()};
+}
+
 std::optional<std::array<MatrixCall, 2>> halve_if_long(const MatrixCall& call, const prim::Conv* conv) {
   const MatrixProblem& given = call.problem;
   const std::int64_t depth = conv != nullptr ? size_of_axes(given.weight) / given.weight[0] : given.input.back();
@@ -55,12 +60,11 @@ std::optional<std::array<MatrixCall, 2>> halve_if_long(const MatrixCall& call, c
 
   MatrixCall whole = call;
   if (conv == nullptr) {
-    const std::int64_t batch = size_of_axes(given.weight, 2);
-    const std::int64_t rows = size_of_axes(given.input, 1) / batch;
-    if (batch == 1 && rows < 2 * kLeastRows) return std::nullopt;
-    whole.problem.input = {batch, rows, depth};
-    whole.problem.weight = {batch, depth, given.weight.back()};
-    whole.problem.output = {batch, rows, given.weight.back()};
+    const MatrixBatch all = batch_of(given);
+    if (all.count == 1 && all.rows < 2 * kLeastRows) return std::nullopt;
+    whole.problem.input = {all.count, all.rows, depth};
+    whole.problem.weight = {all.count, depth, all.columns};
+    whole.problem.output = {all.count, all.rows, all.columns};
   }
   // A half is contiguous only along the first axis that has more than one position.
   const std::vector<std::int64_t>& output = whole.problem.output;

@@ -1,4 +1,4 @@
-// One call of oneDNN. Nothing can interrupt such a call, so a long one is cut into pieces.
+// One convolution or matrix product. Nothing can interrupt its call, so a long one is cut into pieces.
 #pragma once
 
 #include <array>
@@ -24,6 +24,17 @@ struct MatrixProblem {
 
   bool operator==(const MatrixProblem&) const = default;
 };
+
+/// A matrix product, as `count` products of [rows, depth] by [depth, columns].
+struct MatrixBatch {
+  std::int64_t count = 1;
+  std::int64_t rows = 0;
+  std::int64_t depth = 0;
+  std::int64_t columns = 0;
+};
+
+/// The weight is not empty.
+MatrixBatch batch_of(const MatrixProblem& problem);
 
 /// Sums are float32 or int32.
 constexpr int kSumBytes = 4;

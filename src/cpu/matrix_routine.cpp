@@ -1,4 +1,4 @@
-// Convolutions and matrix products, by oneDNN 2 or 3.
+// Convolutions and matrix products, by oneDNN 2 or 3, except for those of `multiply_bytes`.
 #include <omp.h>
 
 #include <algorithm>
@@ -9,6 +9,7 @@
 #include <oneapi/dnnl/dnnl.hpp>
 
 #include "base/fail.h"
+#include "cpu/byte_matmul.h"
 #include "cpu/executable.h"
 #include "cpu/matrix_problem.h"
 #include "cpu/routine.h"
@@ -36,6 +37,17 @@ const dnnl::engine& engine() {
   // Never destroyed: a session may outlive this library's static objects.
   static const auto* const engine = new dnnl::engine(dnnl::engine::kind::cpu, 0);
   return *engine;
+}
+
+// VNNI adds in 32 bits, and so do processors other than x86, for which both of these are false.
+bool predates_avx2() {
+  const dnnl::cpu_isa isa = dnnl::get_effective_cpu_isa();
+  return isa == dnnl::cpu_isa::sse41 || isa == dnnl::cpu_isa::avx;
+}
+
+bool has_avx2_without_vnni() {
+  const dnnl::cpu_isa isa = dnnl::get_effective_cpu_isa();
+  return isa == dnnl::cpu_isa::avx2 || isa == dnnl::cpu_isa::avx512_core;
 }
 
 /// oneDNN takes its thread count from the calling thread's OpenMP setting, which belongs to the host program.
@@ -125,16 +137,13 @@ void prepare_conv(const prim::Conv& conv, const Types& types, Prepared& prepared
 
 void prepare_matmul(const Types& types, Prepared& prepared) {
   const MatrixProblem& problem = prepared.problem;
-  const std::int64_t batch = size_of_axes(problem.weight, 2);
-  const std::int64_t rows = size_of_axes(problem.input, 1) / batch;
-  const std::int64_t depth = problem.input.back();
-  const std::int64_t columns = problem.weight.back();
+  const MatrixBatch all = batch_of(problem);
   const auto matrices = [&](std::int64_t height, std::int64_t width, Type type) {
-    return row_major(batch == 1 ? Extents{height, width} : Extents{batch, height, width}, type);
+    return row_major(all.count == 1 ? Extents{height, width} : Extents{all.count, height, width}, type);
   };
-  prepared.input = matrices(rows, depth, types.input);
-  prepared.plain_weight = matrices(depth, columns, types.weight);
-  prepared.output = matrices(rows, columns, types.output);
+  prepared.input = matrices(all.rows, all.depth, types.input);
+  prepared.plain_weight = matrices(all.depth, all.columns, types.weight);
+  prepared.output = matrices(all.rows, all.columns, types.output);
   const Layout weight =
       problem.weight_is_constant ? any_layout_like(prepared.plain_weight, types.weight) : prepared.plain_weight;
   prepared.create<dnnl::matmul>(prepared.input, weight, prepared.output);
@@ -207,10 +216,18 @@ class MatrixRoutine final : public Routine {
         InterruptCheck::poll();
         run_in_pieces(half, stream, scratch);
       }
+    } else if (conv_ == nullptr && input_.dtype == DType::kUint8 && has_avx2_without_vnni()) {
+      multiply_bytes(call, call.problem.weight_is_constant ? &panels_for(call) : nullptr);
     } else {
       execute(*prepared_for(call, stream), call, stream, scratch);
       stream.wait();
     }
+  }
+
+  const Tensor& panels_for(const MatrixCall& call) {
+    const std::lock_guard lock(mutex_);
+    if (!panels_) reordered_bytes_ += panels_.emplace(weight_in_panels(call)).bytes();
+    return *panels_;
   }
 
   std::shared_ptr<const Prepared> prepared_for(const MatrixCall& call, dnnl::stream& stream) {
@@ -273,17 +290,15 @@ class MatrixRoutine final : public Routine {
   std::mutex mutex_;
   std::list<std::shared_ptr<const Prepared>> recent_;
   std::vector<dnnl::memory> reordered_;
+  std::optional<Tensor> panels_;
   std::atomic<std::size_t> reordered_bytes_ = 0;
 };
 
 }  // namespace
 
-bool saturates_byte_pairs() {
-  using enum dnnl::cpu_isa;
-  // VNNI adds in 32 bits, and so do processors other than x86, which report none of these.
-  constexpr std::array kWithoutVnni{sse41, avx, avx2, avx512_core};
-  return std::ranges::count(kWithoutVnni, dnnl::get_effective_cpu_isa()) != 0;
-}
+bool byte_convs_saturate() { return predates_avx2() || has_avx2_without_vnni(); }
+
+bool byte_matmuls_saturate() { return predates_avx2(); }
 
 std::unique_ptr<Routine> make_matrix_routine(Plan& plan, const Kernel& kernel) {
   return std::make_unique<MatrixRoutine>(plan, kernel);

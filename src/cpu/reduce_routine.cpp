@@ -12,7 +12,7 @@ namespace {
 constexpr int kKept = 0;
 constexpr int kReduced = 1;
 /// Longer rows are reduced in segments, so that threads can share one.
-constexpr std::int64_t kSegment = 1 << 16;
+constexpr std::int64_t kSegment = 1 << 13;
 /// The rows that are reduced side by side are few enough that a mean over 7x7x2048 still has work for 16 threads.
 constexpr std::int64_t kRowsAtOnce = 128;
 

@@ -17,8 +17,10 @@ struct Target {
   bool branches_on_device = false;
   /// Index arithmetic is 64 bits wide. GPU plans use 32 until a tensor needs more.
   bool wide_indices = true;
-  /// The CPU's products of bytes add pairs of terms in 16 bits, so a weight must lie between -64 and 64.
-  bool saturates_byte_pairs = false;
+  /// The CPU's convolutions of bytes add pairs of terms in 16 bits, so a weight must lie between -64 and 64.
+  bool byte_convs_saturate = false;
+  /// The same of its matrix products.
+  bool byte_matmuls_saturate = false;
   /// Passes may add checks that are marked `is_assumption`.
   bool may_assume = false;
   /// See `SessionOptions::keep_fp32`.

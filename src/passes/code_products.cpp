@@ -127,7 +127,8 @@ class Multiplier {
  private:
   /// Works round the limits of the CPU's kernels.
   Value code_sums(const Primitive& product, Value x, Value weight, const Shape& shape, bool is_exact) {
-    if (gpu_ == nullptr && is_exact && std::holds_alternative<prim::Conv>(product) && may_round_on_cpu(weight)) {
+    const bool is_conv = std::holds_alternative<prim::Conv>(product);
+    if (gpu_ == nullptr && is_exact && is_conv && may_round_on_cpu(weight)) {
       const Dim half = floor_div(x.dim(-1), 2);
       const auto part = [&](const Dim& first, const Dim& count) {
         const int last = x.rank() - 1;
@@ -135,16 +136,8 @@ class Multiplier {
       };
       return part(0, half) + part(half, x.dim(-1) - half);
     }
-    if (!r_.target().saturates_byte_pairs) return b_.add(product, {x, weight}, DType::kInt32, shape);
-    const auto sums = [&](Value weights) {
-      if (is_exact || weights.rank() != 2) return b_.add(product, {x, weights}, DType::kInt32, shape);
-      // On such a processor, oneDNN's product packs the weight in every call, and its convolution only once.
-      const Dim rows = steppe::product(Shape(shape.begin(), shape.end() - 1));
-      const Values operands{plain_reshape(x, {1, rows, x.dim(-1)}),
-                            plain_reshape(b_.transpose(weights, {1, 0}), {shape.back(), 1, x.dim(-1)})};
-      return plain_reshape(
-          b_.add(prim::Conv{{{1}, {1}, {1}, {0}, {0}}}, operands, DType::kInt32, {1, rows, shape.back()}), shape);
-    };
+    const auto sums = [&](Value weights) { return b_.add(product, {x, weights}, DType::kInt32, shape); };
+    if (!(is_conv ? r_.target().byte_convs_saturate : r_.target().byte_matmuls_saturate)) return sums(weight);
     const Value half = b_.map(MapOp::kShiftRight, {weight, b_.scalar(weight.dtype(), 1)});
     return sums(half) + sums(weight - half);
   }

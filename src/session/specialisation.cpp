@@ -38,7 +38,8 @@ Plan specialise(const onnx::Model& model, const onnx::Assumptions& assumptions, 
   with_wrapped_interrupts([&] { graph = import_tied_if_possible(model, assumptions); });
   Target own = target;
   own.may_assume = assumptions.regular_shapes;
-  own.saturates_byte_pairs = !target.is_gpu() && cpu::saturates_byte_pairs();
+  own.byte_convs_saturate = !target.is_gpu() && cpu::byte_convs_saturate();
+  own.byte_matmuls_saturate = !target.is_gpu() && cpu::byte_matmuls_saturate();
   own.source_precisions = source_precisions(model, *graph, target);
   keep_coordinates_exact(*graph, own);
   return make_plan(optimize(std::move(graph), own), own);
