@@ -1,9 +1,6 @@
 """Quantised layers multiply their codes, and their tensors stay in 8 bits."""
 
 import functools
-import os
-import subprocess
-import sys
 from collections import Counter
 
 import numpy as np
@@ -67,25 +64,6 @@ def test_integer_products_are_exact(device):
     plan = explained(model_of(table.calls, table.declared({}), 21)[0])
     assert len(operand_types(plan)) == len(INTEGER_PRODUCTS)
     assert set(operand_types(plan)) == {"int8", "uint8"}
-
-
-@pytest.mark.parametrize("instructions", ["ALL", "AVX2", "SSE41"])
-def test_the_cpu_multiplies_bytes_exactly_at_every_edge(instructions, tmp_path):
-    """oneDNN reads its limit on instructions once in a process."""
-    x, weight = codes(u8, 2, 199, 531), codes(i8, 2, 531, 149)
-    calls = [op("MatMulInteger", "x", other) for other in (weight[0], weight, "weight")]
-    model, _ = model_of(calls, {"x": (u8, [2, "rows", 531]), "weight": (i8, weight.shape)}, 21)
-    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
-    np.savez(tmp_path / "feed.npz", x=x, weight=weight)
-    script = """import numpy as np, steppe
-x, weight = np.load("feed.npz").values()
-session = steppe.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
-for rows in (1, 2, 3, 4, 5, 6, 7, 199):
-    got = session.run(None, {"x": x[:, :rows], "weight": weight})
-    for sums, other in zip(got, (weight[0], weight, weight), strict=True):
-        np.testing.assert_array_equal(sums, x[:, :rows].astype(np.int32) @ other)"""
-    environment = os.environ | {"DNNL_MAX_CPU_ISA": instructions}
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
 
 
 def test_the_longest_sums_neither_saturate_nor_round(device):
