@@ -19,6 +19,14 @@ constexpr std::int64_t kFewResults = 640;
 /// A sequence that is repeated or padded a few times over is still one.
 constexpr std::int64_t kMostRepeats = 4;
 
+/// Whether this may be a signal's samples. Masks and a product's scores have short rows. A mask starts as integers, or
+/// has attention's four axes.
+bool may_be_samples(Value x) {
+  if (x.rank() > 3) return false;
+  while (is_float(x.dtype()) && x->is<prim::Map, prim::Reshape, prim::View>()) x = main_input(x);
+  return is_float(x.dtype()) && !x->is<prim::MatMul, prim::PackedMatMul>();
+}
+
 /// The length of the chunks to cut the reduction into, or 0 to leave it whole.
 std::int64_t chunk_length(Value value) {
   const prim::Reduce& reduce = *value->as<prim::Reduce>();
@@ -42,9 +50,9 @@ std::int64_t chunk_length(Value value) {
     return chunk;
   // A sequence may still be a signal of a million samples, which a few blocks would take milliseconds over.
   const auto open_axes = std::ranges::count_if(value.shape(), [](const Dim& extent) { return !extent.is_constant(); });
-  // One result for each item is more likely a mask's.
   const std::int64_t channels = value.size().known_factor();
-  const bool has_few_results = open_axes <= 1 && channels > 1 && channels <= kFewResults;
+  const bool is_mono = value.size() == value.dim(0) && may_be_samples(x);
+  const bool has_few_results = open_axes <= 1 && (channels > 1 || is_mono) && channels <= kFewResults;
   return has_few_results && !is_square && !length.has(Origin::kCount) ? chunk : 0;
 }
 

@@ -32,6 +32,19 @@ def test_a_repeated_row_is_not_cut_into_chunks():
     assert [kernel["kind"] for kernel in kernels] == ["row"]
 
 
+def test_one_signal_is_summed_by_many_blocks_and_a_row_of_a_mask_or_of_scores_by_one(gpu):
+    centred = op("Sub", "x", op("ReduceMean", "x", i64([1])))
+    signal = {"x": (np.float32, ["N", "samples"])}
+    assert [kernel["kind"] for kernel in kernels_of(centred, signal)] == ["row", "row", "element"]
+    for length in (1, 4096, 9001):
+        check(model_of([centred], signal, 20)[0], {"x": noise(2, length) + 3}, gpu)
+    tokens = op("ReduceSum", op("Cast", "mask", to=1), i64([1]))
+    assert [kernel["kind"] for kernel in kernels_of(tokens, {"mask": (np.int64, ["N", "tokens"])})] == ["row"]
+    scores = op("Softmax", op("MatMul", "a", "b"))
+    kernels = kernels_of(scores, {"a": (np.float32, ["M", 64]), "b": (np.float32, [64, "N"])})
+    assert [kernel["kind"] for kernel in kernels].count("row") == 1
+
+
 def test_an_epilogue_reads_the_indices_of_a_resize():
     """Computing them takes two 64-bit divisions for each vector."""
     enlarged = op("Resize", "small", None, None, op("Shape", "x"))
