@@ -56,15 +56,16 @@ def test_bands_cover_each_matrix_of_a_stack_whose_depth_is_split(monkeypatch):
         assert np.array_equal(session.run(None, {"x": x, "w": w})[0], x @ w)
 
 
-def test_a_deep_product_with_few_results_is_split_and_gives_equal_bits(monkeypatch, tmp_path):
+@pytest.mark.parametrize(("depth", "least_splits"), [(8192, 2), (40_001, 17)])
+def test_a_deep_product_with_few_results_is_split_and_gives_equal_bits(depth, least_splits, monkeypatch, tmp_path):
     monkeypatch.setenv("STEPPE_TRACE", str(tmp_path / "trace"))
     generator = np.random.default_rng(0)
-    x, w = generator.standard_normal((3, 8192), np.float32), generator.standard_normal((8192, 24), np.float32)
-    model = model_from_text("g (float[3,8192] x) => (y) { p = MatMul(x, w)  y = Relu(p) }", initializers={"w": w})
+    x, w = generator.standard_normal((3, depth), np.float32), generator.standard_normal((depth, 24), np.float32)
+    model = model_from_text(f"g (float[3,{depth}] x) => (y) {{ p = MatMul(x, w)  y = Relu(p) }}", initializers={"w": w})
     session = open_session(model, "cuda", "fp32")
     first, *others = (session.run(None, {"x": x})[0] for _ in range(3))
     del session
-    assert int(re.search(r"split-K (\d+)", (tmp_path / "trace").read_text())[1]) > 1
+    assert int(re.search(r"split-K (\d+)", (tmp_path / "trace").read_text())[1]) >= least_splits
     np.testing.assert_allclose(first, np.maximum(x.astype(np.float64) @ w, 0), atol=1e-3)
     assert all(np.array_equal(first, other) for other in others)
 

@@ -11,7 +11,7 @@
 namespace steppe::cuda::sm80 {
 namespace {
 
-constexpr std::array kSplitCounts{1, 2, 3, 4, 6, 8, 12, kMostSplits};
+constexpr std::array kSplitCounts{1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 28, 32, 44, kMostSplits};
 
 // In cycles of one multiprocessor. An H200 showed the first three, and the two for splits are estimates.
 constexpr double kStageLatency = 60;

@@ -30,7 +30,7 @@ struct Schedule {
   std::int64_t split_k = 0;
 };
 
-constexpr int kMostSplits = 16;
+constexpr int kMostSplits = 64;
 
 class CostModel {
  public:

@@ -29,12 +29,16 @@ struct Extents {
     // A larger result fills any GPU as it is, and a shallower split does not repay the second launch.
     constexpr std::int64_t kMostPartialSums = 1 << 22;
     constexpr std::int64_t kLeastSplitDepth = 256;
+    // The second launch adds the splits one after another, so more than a few must each be deeper.
+    constexpr std::int64_t kFewSplits = 16;
+    constexpr std::int64_t kLeastDepthOfManySplits = 1024;
     const Expr sums = batch * m * round_up(result.length, kVectorBytes);
     if (sums.has(Origin::kCount) || k.has(Origin::kCount) || k.range().high < 2 * kLeastSplitDepth ||
         sums.range().low > kMostPartialSums / 2)
       return;
     const Expr room = floor_div(kMostPartialSums, max(sums, 1));
-    most_splits = max(min(min(floor_div(k, kLeastSplitDepth), room), kMostSplits), 1);
+    const Expr repaid = max(min(floor_div(k, kLeastSplitDepth), kFewSplits), floor_div(k, kLeastDepthOfManySplits));
+    most_splits = max(min(min(repaid, room), kMostSplits), 1);
     scratch_bytes = less(1, most_splits) * most_splits * sums * size_of(DType::kFloat32);
   }
 
