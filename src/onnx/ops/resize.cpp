@@ -33,7 +33,9 @@ struct Options {
   bool crops() const { return transformation == "tf_crop_and_resize"; }
 };
 
-/// A place in the input. Where it can be, it is a ratio of integers: a rounded scale misses the ties between elements.
+/// A place in the input. Nearest sampling takes a ratio of integers where it can: a rounded scale misses the ties
+/// between elements. Interpolation has no ties, and divides by the scale, which for a power of two is exact on a long
+/// axis too.
 struct Place {
   Value numerator;
   std::optional<Expr> denominator;
@@ -56,12 +58,12 @@ Place place_of(Builder& b, const Options& options, const ResizedAxis& axis, Valu
   const bool from_centre = kind != "asymmetric";
   const bool to_centre = from_centre && kind != "tf_half_pixel_for_nn";
   Place place;
-  if (axis.scale_is_ratio) {
+  if (axis.scale_is_ratio && options.mode == "nearest") {
     place = {(index * 2 + (from_centre ? 1 : 0)) * b.scalar(axis.from) - b.scalar(to_centre ? axis.to : 0),
              axis.to * 2};
   } else {
     place = {(real_index + (from_centre ? 0.5 : 0)) / axis.scale - (to_centre ? 0.5 : 0)};
-    if (kind == "half_pixel_symmetric") {
+    if (kind == "half_pixel_symmetric" && !axis.scale_is_ratio) {
       const Value from = number(b, axis.from, kReal);
       place.numerator = place.numerator + from * 0.5 * (1 - number(b, axis.to, kReal) / (axis.scale * from));
     }
