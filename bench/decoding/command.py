@@ -19,7 +19,7 @@ import onnx
 import steppe
 from bench import agree, record, zoo
 from bench.decoding import models
-from bench.harness import command_line, open_session, steady
+from bench.harness import command_line, open_session
 from bench.models import add_option
 from bench.race.engine import Binding
 from examples import generate
@@ -33,15 +33,8 @@ PROMPT = list(range(1, 17))
 Trial = Callable[[Any, Any], tuple[float, zoo.Arrays]]
 
 
-def repeated(binding: Binding) -> tuple[float, zoo.Arrays]:
-    for _ in range(8):
-        binding.run()
-        time.sleep(0.005)  # The CUDA graph is built in the background.
-    return steady(binding.run), binding.outputs()
-
-
 def one_token(engine: Any, session: Any) -> tuple[float, zoo.Arrays]:
-    return repeated(Binding(engine, session, models.qwen_feed(2048), "cuda"))
+    return Binding(engine, session, models.qwen_feed(2048), "cuda").timed()
 
 
 def token_in_place(past: int, engine: Any, session: Any) -> tuple[float, zoo.Arrays]:
@@ -50,7 +43,7 @@ def token_in_place(past: int, engine: Any, session: Any) -> tuple[float, zoo.Arr
     binding = Binding(engine, session, feed, "cuda")
     for name in list(feed)[2:]:
         binding.binding.bind_ortvalue_output(name.replace("past_key_values", "present"), binding.inputs[name])
-    milliseconds, outputs = repeated(binding)
+    milliseconds, outputs = binding.timed()
     return milliseconds, outputs[:1]
 
 

@@ -5,7 +5,6 @@ may be 1.25 times that provider's own on the quantised file. The fp8 files need 
 """
 
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +14,7 @@ import numpy as np
 
 import steppe
 from bench import agree, models, record, zoo
-from bench.harness import PORTABLE, command_line, in_fresh_process, open_session, steady
+from bench.harness import PORTABLE, command_line, in_fresh_process, open_session
 from bench.race.engine import Binding
 
 MOST_ERROR_RATIO = 1.25
@@ -57,11 +56,7 @@ def run(folder: Path, case: Case, feed: zoo.Feed, trace: Path | None) -> tuple[f
                 for _ in range(3):
                     traced.run()
                 del traced
-        binding = Binding(steppe, open_session(folder, "cuda", case.precision), feed, "cuda")
-        for _ in range(8):
-            binding.run()
-            time.sleep(0.005)  # The CUDA graph is built in the background.
-        return steady(binding.run), binding.outputs()
+        return Binding(steppe, open_session(folder, "cuda", case.precision), feed, "cuda").timed()
 
 
 def measure(folder: Path, name: str, batch: int, traces: Path | None) -> dict[str, float | str]:

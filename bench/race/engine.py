@@ -1,5 +1,6 @@
 """What an engine is asked to run, and timing one that has ONNX Runtime's interface."""
 
+import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -58,6 +59,13 @@ class Binding:
 
     def outputs(self) -> zoo.Arrays:
         return self.binding.copy_outputs_to_cpu()
+
+    def timed(self) -> tuple[float, zoo.Arrays]:
+        """The milliseconds of a run once its CUDA graph is ready, and its outputs."""
+        for _ in range(8):
+            self.run()
+            time.sleep(0.005)  # The CUDA graph is built in the background.
+        return steady(self.run), self.outputs()
 
 
 class Engine:
