@@ -50,6 +50,40 @@ std::optional<Value> without_effect(MapOp op, const Values& operands) {
 /// The output axis that an index passes through unchanged, or -1.
 int passed_axis(Value index) { return index->is<prim::Iota>() ? index->as<prim::Iota>()->axis : -1; }
 
+/// Whether it is a reduction's result, or a few maps of one.
+bool is_statistic(Value x) {
+  constexpr int kMostSteps = 16;
+  for (int step = 0; step < kMostSteps && x->is<prim::Map>(); ++step) x = main_input(x);
+  return x->is<prim::Reduce>() && !x->as<prim::Reduce>()->windowed && x->as<prim::Reduce>()->axes.size() == 1;
+}
+
+/// A statistic of a transposed tensor is a Reshape of the stored one, since only its axis of extent 1 has moved. If the
+/// operands are such statistics and scalars, this gives the stored shape. A map there can join the reduction's kernel.
+std::optional<Shape> shape_of_stored_statistics(const Values& operands, const Shape& shape) {
+  std::optional<Shape> stored;
+  for (const Value operand : operands) {
+    if (operand.size() == 1) continue;
+    if (!operand->is<prim::Reshape>() || operand.shape() != shape) return std::nullopt;
+    const Value source = operand->inputs[0];
+    if (source.rank() != operand.rank() || !is_statistic(source) || (stored && *stored != source.shape()))
+      return std::nullopt;
+    stored = source.shape();
+  }
+  return stored;
+}
+
+/// Without the Expand that PyTorch's `normalize` and `expand_as` put after a statistic. A map broadcasts by itself, and
+/// only a map can join the reduction's kernel.
+Value unexpanded(Value x) {
+  const auto* view = x->as<prim::View>();
+  if (view == nullptr || !is_statistic(base_of(x))) return x;
+  Shape shape = x.shape();
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (view->axes[axis].source < 0) shape[axis] = 1;
+  }
+  return builder_of(x).relabel(x, shape);
+}
+
 Value like(Value tensor, double number) { return builder_of(tensor).scalar(tensor.dtype(), number); }
 
 }  // namespace
@@ -94,6 +128,11 @@ Shape Builder::align(Values& operands) {
 
 Value Builder::map_aligned(MapOp op, const Values& operands, DType dtype, const Shape& shape) {
   if (const auto same = without_effect(op, operands)) return expand(*same, shape);
+  if (const auto stored = shape_of_stored_statistics(operands, shape)) {
+    Values sources;
+    for (const Value operand : operands) sources.push_back(operand.size() == 1 ? operand : operand->inputs[0]);
+    return reshape_in_stored_order(add(prim::Map{op}, std::move(sources), dtype, *stored), shape);
+  }
   const auto order = leading_order(operands, shape);
   if (!order) return add(prim::Map{op}, operands, dtype, shape);
   Values in_order;
@@ -116,6 +155,8 @@ Value Builder::map(MapOp op, Values operands) {
          is_float(dtype) ? "a bool or integer" : "a floating-point");
   }
   const Shape shape = align(operands);
+  if (std::ranges::any_of(operands, [&](Value x) { return x.shape() == shape && !is_statistic(base_of(x)); }))
+    std::ranges::transform(operands, operands.begin(), unexpanded);
   return map_aligned(op, operands, result_type(op, dtype), shape);
 }
 

@@ -218,9 +218,9 @@ class Fuser {
 
   void survey(Value value) {
     if (value->is<prim::Readback>()) require_stored(value->inputs[0], true);
-    if (value->is<prim::Input, prim::Stored, prim::CacheUpdate, prim::Scatter, prim::Yield, prim::Merge, prim::Carried,
+    if (value->is<prim::Input, prim::CacheUpdate, prim::Scatter, prim::Yield, prim::Merge, prim::Carried,
                   prim::TileSums>() ||
-        is_uploaded(value))
+        is_uploaded(value) || (value->is<prim::Stored>() && !marks_stored_result(value)))
       require_stored(value, false);
     Cost cost{work_of(value)};
     for (int i = 0; i < value->inputs.size(); ++i) {
@@ -233,7 +233,7 @@ class Fuser {
     }
     cost = {std::min(cost.work, kExpensive), std::min(cost.loads, kExpensive), note_samples(value)};
     if (plan_.target.is_gpu() && !cost.is_cheap() && feeds_split_reduction(value)) require_stored(value, false);
-    costs_[value->id] = roles_[value->id].is_stored ? Cost{0, 1} : cost;
+    costs_[value->id] = roles_[value->id].is_stored || value->is<prim::Stored>() ? Cost{0, 1} : cost;
   }
 
   /// Whether `value` samples a picture, or is a map of such samples. Notes the shape of the places.
@@ -297,6 +297,11 @@ class Fuser {
 
   bool is_region_root(Value value) const { return region_[value->id] >= 0; }
 
+  /// Whether it asks to store what a kernel stores anyway. Its readers then read that, and nothing is copied.
+  bool marks_stored_result(Value value) const {
+    return value->is<prim::Stored>() && !value->is_constant && is_region_root(value->inputs[0]);
+  }
+
   /// Whether it transposes a tensor that would be stored for its sake alone, since readers take each element many
   /// times.
   bool is_table_in_readers_order(Value value) const {
@@ -312,7 +317,7 @@ class Fuser {
 
   bool may_inline(Value value) const {
     const std::vector<Use>& uses = uses_[value->id];
-    if (is_unstorable_[value->id] || is_scalar_of_peaks_[value->id] ||
+    if (is_unstorable_[value->id] || is_scalar_of_peaks_[value->id] || marks_stored_result(value) ||
         (value->is<prim::Gather>() && value->as<prim::Gather>()->is_lookup))
       return true;
     const auto any = [&](auto predicate) { return std::any_of(uses.begin(), uses.end(), predicate); };

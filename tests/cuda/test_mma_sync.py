@@ -6,7 +6,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from operator_cases import is_emulated
+import steppe
+from operator_cases import is_emulated, model_of, op
 from support import ROOT, model_from_text, onnxruntime_outputs, open_session, spilled_bytes
 
 
@@ -44,6 +45,28 @@ def test_every_tile_and_split_gives_the_exact_product(gpu, precision, monkeypatc
         for number in numbers if is_emulated(gpu) else range(40):
             monkeypatch.setenv("STEPPE_TILE", str(number))
             assert np.array_equal(session.run(None, feed)[0], expected), f"{m} rows with tile {number}"
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize(("turns_a", "turns_b"), [(True, False), (False, False), (True, True)])
+def test_operands_whose_lines_lie_side_by_side_give_the_exact_product(gpu, turns_a, turns_b, dtype, monkeypatch):
+    precision, n, numbers = SAMPLES[gpu]
+    if is_emulated(gpu) and (precision == "fp16") != (dtype == np.float16):
+        pytest.skip("not in an emulated GPU's sample")
+    m, k = (136, 136) if is_emulated(gpu) else (1304, 1032)
+    if turns_a and not turns_b:
+        k -= 3  # Neither has vectors along K.
+    a, b = whole(2, m, k), whole(2, k, n)
+    turned = {"x": turns_a, "w": turns_b}
+    feed = {"x": a.mT if turns_a else a, "w": b.mT if turns_b else b}
+    feed = {name: np.ascontiguousarray(value, dtype) for name, value in feed.items()}
+    call = op("MatMul", *(op("Transpose", name, perm=[0, 2, 1]) if turned[name] else name for name in feed))
+    model, _ = model_of([call], {name: (dtype, ["B", *value.shape[1:]]) for name, value in feed.items()}, 20)
+    assert len(steppe.explain(model.SerializeToString(), target="sm_89")["kernels"]) == 1
+    session = force(model, gpu, "tf32", monkeypatch)
+    for number in [0, 1, *numbers] if is_emulated(gpu) else range(20):
+        monkeypatch.setenv("STEPPE_TILE", str(number))
+        assert np.array_equal(session.run(None, feed)[0], a @ b), f"tile {number}"
 
 
 def test_bands_cover_each_matrix_of_a_stack_whose_depth_is_split(monkeypatch):

@@ -33,6 +33,11 @@ def requantised(sums):
 CASES = {
     "integers split along K": (op("MatMulInteger", BYTES, codes(8192, 40)), [19, 8192]),
     "a Gram matrix split many ways along K": (op("MatMul", "x", op("Transpose", "x")), [40, 70_001]),
+    "a Gram matrix of columns": (op("MatMul", op("Transpose", "x", perm=[0, 2, 1]), "x"), [3, 1001, 328]),
+    "a Gram matrix of columns of halves": (
+        op("MatMul", op("Transpose", HALVES, perm=[0, 2, 1]), HALVES),
+        [3, 1001, 328],
+    ),
     "large tiles that give codes": (requantised(op("MatMulInteger", BYTES, codes(768, 760))), [8500, 768]),
     "a quantised stem": (
         requantised(op("ConvInteger", BYTES, codes(64, 3, 7, 7), strides=[2, 2], pads=[3] * 4)),

@@ -5,7 +5,7 @@ import pytest
 
 import steppe
 from conv_blocks import conv
-from operator_cases import i64, model_of, noise, op
+from operator_cases import f32, i64, model_of, noise, op
 from support import check
 
 PICTURE = {"x": (np.float32, ["N", 64, "H", "W"])}
@@ -54,12 +54,53 @@ def test_an_epilogue_reads_the_indices_of_a_resize():
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
-def test_a_gram_matrix_copies_its_operand_once(gpu, precision):
+@pytest.mark.parametrize(("width", "kinds"), [(136, ["matmul"]), (134, ["element", "matmul"])])
+def test_a_gram_matrix_copies_its_operand_only_for_whole_vectors(gpu, precision, width, kinds):
     call = op("MatMul", op("Transpose", "x", perm=[0, 2, 1]), "x")
-    inputs = {"x": (np.float32, ["N", "L", 136])}
-    assert [kernel["kind"] for kernel in kernels_of(call, inputs)] == ["element", "matmul"]
-    feeds = [{"x": noise(2, length, 136) / 8} for length in (37, 8, 0)]
+    inputs = {"x": (np.float32, ["N", "L", width])}
+    assert [kernel["kind"] for kernel in kernels_of(call, inputs)] == kinds
+    feeds = [{"x": noise(2, length, width) / 8} for length in (37, 8, 0)]
     check(model_of([call], inputs, 20)[0], feeds, gpu, precision, rtol=5e-3, atol=5e-3)
+
+
+def test_a_transposed_operand_is_read_where_its_own_product_stored_it(gpu):
+    """As in linear attention's kᵀ v. Stored transposed, the keys would have rows of an open length."""
+    keys, values = (op("Relu", op("MatMul", "x", noise(32, 128, seed=seed) / 8)) for seed in (1, 2))
+    call = op("MatMul", op("Transpose", keys, perm=[0, 2, 1]), values)
+    inputs = {"x": (np.float32, ["N", "L", 32])}
+    outputs = [kernel["output"] for kernel in kernels_of(call, inputs)]
+    assert outputs == ["float32[N,L,128]", "float32[N,L,128]", "float32[N,128,128]"]
+    check(model_of([call], inputs, 20)[0], {"x": noise(2, 37, 32)}, gpu, "tf32", rtol=1e-2, atol=1e-2)
+
+
+def over_channels(name, x):
+    return op(name, x, i64([1]))
+
+
+def layer_norm(x):
+    centred = op("Sub", x, over_channels("ReduceMean", x))
+    variance = over_channels("ReduceMean", op("Mul", centred, centred))
+    return op("Div", centred, op("Sqrt", op("Add", variance, f32(1e-6))))
+
+
+CHANNEL_NORMS = {
+    "layer norm": layer_norm,
+    "normalize": lambda x: op(
+        "Div", x, op("Expand", op("Clip", over_channels("ReduceL2", x), f32(1e-4)), op("Shape", x))
+    ),
+    "log softmax": lambda x: op("LogSoftmax", x, axis=1),
+    "log-sum-exp": lambda x: op("Sub", x, over_channels("ReduceLogSumExp", x)),
+    "argmax": lambda x: op("Mul", x, op("Cast", op("ArgMax", x, axis=1), to=1)),
+}
+
+
+@pytest.mark.parametrize("name", CHANNEL_NORMS)
+def test_a_norm_of_channels_between_convolutions_is_one_kernel(name, device):
+    call = conv(CHANNEL_NORMS[name](conv(op("Transpose", "x", perm=[0, 3, 1, 2]), 24, 24)), 24, 24, (3, 3))
+    call = op("Transpose", call, perm=[0, 2, 3, 1])
+    inputs = {"x": (np.float32, ["N", "H", "W", 24])}
+    assert [kernel["kind"] for kernel in kernels_of(call, inputs)] == ["conv", "row", "conv"]
+    check(model_of([call], inputs, 20)[0], {"x": noise(2, 5, 7, 24)}, device, rtol=1e-4, atol=1e-4)
 
 
 def test_planes_are_shuffled_into_planes():

@@ -13,6 +13,7 @@
 #include "cuda/kernels/matmul/sm80/loaders.h"
 #include "ir/plain_views.h"
 #include "ir/stored_order.h"
+#include "plan/indexing.h"
 
 namespace steppe::cuda {
 namespace sm80 {
@@ -217,9 +218,27 @@ bool lies_along(Value x, int axis) {
   return (order ? order->back() : x.rank() - 1) == axis;
 }
 
+/// Whether the kernel can copy a stack of matrices as it lies in memory, in vectors along either axis.
+bool has_vectors_either_way(Value x, const OperandTraits& operand) {
+  const auto runs_along = [&](int axis) {
+    return lies_along(x, axis) && x.dim(axis).known_factor() % operand.lanes() == 0;
+  };
+  for (Value part = x; part->is<prim::View, prim::Reshape>(); part = part->inputs[0]) {
+    if (crosses_layouts(part->inputs[0])) return false;
+  }
+  return takes_mn_major(operand) && x.dtype() == operand.dtype &&
+         (runs_along(x.rank() - 1) || runs_along(x.rank() - 2));
+}
+
+/// `x` as a view of a stored tensor. The loader then computes nothing, and the kernel before does not transpose.
+Value from_memory(Value x) {
+  if (!x->is<prim::View, prim::Reshape>()) return builder_of(x).stored(x);
+  return builder_of(x).add(x->primitive, {from_memory(x->inputs[0])}, x.dtype(), x.shape());
+}
+
 /// Whether a run computes both operands, one of them has no whole vectors along K, and each is read for several tiles
-/// of the other. The kernel would load it element by element each time, as for xᵀ x.
-bool repays_copies(const MatrixWork& work, const OperandTraits& operand) {
+/// of the other, as in xᵀ x. Computing it or loading it element by element would then be repeated for each tile.
+bool repays_storing(const MatrixWork& work, const OperandTraits& operand) {
   constexpr std::int64_t kLeastLines = 128;
   const bool are_k_major = lies_along(work.x, work.x.rank() - 1) && lies_along(work.weight, work.weight.rank() - 2);
   const Dim rows = work.weight.rank() == 2 ? product(Shape(work.shape.begin(), work.shape.end() - 1)) : work.x.dim(-2);
@@ -242,7 +261,10 @@ class Family final : public FamilyOf<MatmulRoutine, MatrixFamily> {
   Value lower_matmul(const MatrixWork& work, const prim::MatMul& product, const OperandTraits& operand,
                      bool may_store_x) const override {
     Builder& b = builder_of(work.x);
-    if (may_store_x && operand.uses_tensor_cores() && repays_copies(work, operand)) {
+    if (may_store_x && operand.uses_tensor_cores() && repays_storing(work, operand)) {
+      if (has_vectors_either_way(work.x, operand) && has_vectors_either_way(work.weight, operand))
+        return b.add(product, {from_memory(work.x), from_memory(work.weight)}, sum_type(work.x, work.weight),
+                     work.shape);
       const Value columns = b.move_axis(work.weight, work.weight.rank() - 1, work.weight.rank() - 2);
       const Value weight = b.move_axis(in_whole_vectors(columns, operand), columns.rank() - 1, columns.rank() - 2);
       return b.add(product, {in_whole_vectors(work.x, operand), weight}, sum_type(work.x, work.weight), work.shape);

@@ -225,12 +225,13 @@ Loader print_loader(const Plan& plan, const Kernel& kernel, Signature& signature
     return std::ranges::count(write_loader(plan, kernel, unused, input, stack, lanes, is_k_major), Code::kLoad,
                               &Instruction::code);
   };
-  // The order that the kernel wants in shared memory, unless the other takes fewer loads.
+  // The order that the kernel prefers in shared memory, unless the other takes fewer loads.
   const bool is_b = input == prim::MatMul::kB;
   const bool wants_k_major = !is_b || operand.uses_tensor_cores();
   const auto loads_as_wanted = count_loads(wants_k_major);
-  const bool transposes = loads_as_wanted > 1 && count_loads(!wants_k_major) < loads_as_wanted;
-  const bool is_k_major = wants_k_major != transposes;
+  const bool takes_other = loads_as_wanted > 1 && count_loads(!wants_k_major) < loads_as_wanted;
+  const bool is_k_major = wants_k_major != takes_other;
+  const bool transposes = takes_other && !takes_mn_major(operand);
   Program program = write_loader(plan, kernel, signature, input, stack, lanes, is_k_major);
   const auto load = transposes ? std::nullopt : sole_load(program, lanes);
   const DType wanted = operand.byte_product ? kernel.head->inputs[input].dtype() : operand.dtype;

@@ -1,6 +1,7 @@
 // How the mma.sync kernel's operands get to shared memory, and where they lie there.
 #pragma once
 
+#include "sm80_mn_major.cuh"
 #include "sm80_scheduler.cuh"
 
 namespace steppe {
@@ -100,11 +101,15 @@ class Sm80Copy {
   static constexpr int kVectorsPerThread = kLines * kVectorsK / Config::kThreads;
   /// Between a thread's vectors, if they run along K.
   static constexpr int kLineStep = Config::kThreads / kVectorsK;
-  static constexpr bool kLiesKMajor = !kIsB || Config::kUsesTensorCores;
+  using MnMajor = Sm80MnMajor<Config, kIsB>;
+  static constexpr bool kLiesMnMajor = kIsMnMajor<Config, Loader>;
+  static constexpr bool kLiesKMajor = !kLiesMnMajor && (!kIsB || Config::kUsesTensorCores);
+  /// The threads that take one row of an MN-major block, and the rows from one of a thread's vectors to the next.
+  static constexpr int kRowThreads = MnMajor::kBlockLines / kLanes, kRowStep = Config::kThreads / kRowThreads;
   static constexpr bool kTransposes = Loader::kIsKMajor != kLiesKMajor;
   /// A thread holds 2 of each instruction's 8 columns. B's columns are permuted so that all of its columns in a unit
   /// of `4 * kResultLanes` are adjacent, and the epilogue stores whole vectors.
-  static constexpr bool kIsPermuted = kIsB && Config::kUsesTensorCores;
+  static constexpr bool kIsPermuted = kIsB && kLiesKMajor;
   static_assert(kVectorsPerThread * Config::kThreads == kLines * kVectorsK && kLineStep % 8 == 0);
 
   struct Source {
@@ -122,9 +127,13 @@ class Sm80Copy {
            line % 2;
   }
 
-  /// Where a thread's vector `i` starts in the tile. Along K, threads follow the order of shared memory, so that their
-  /// vectors lie at constant distances there.
+  /// Where a thread's vector `i` starts in the tile. Unless they transpose, threads follow the order of shared memory,
+  /// so that their vectors lie at constant distances there.
   static STEPPE_DEVICE unsigned line_of(int i) {
+    if constexpr (kLiesMnMajor) {
+      const unsigned block = threadIdx.x / kRowThreads / Config::kTileK + i * kRowStep / Config::kTileK;
+      return block * MnMajor::kBlockLines + threadIdx.x % kRowThreads * kLanes;
+    }
     if constexpr (!Loader::kIsKMajor) return (threadIdx.x + i * Config::kThreads) % (kLines / kLanes) * kLanes;
     const unsigned first = threadIdx.x / kVectorsK;
     // The permutation moves bits, and these two terms have none in common.
@@ -132,6 +141,7 @@ class Sm80Copy {
     return kIsPermuted ? column_of_line(first) + column_of_line(i * kLineStep) : first + i * kLineStep;
   }
   static STEPPE_DEVICE unsigned k_of(int i) {
+    if constexpr (kLiesMnMajor) return threadIdx.x / kRowThreads % Config::kTileK + i * kRowStep % Config::kTileK;
     return Loader::kIsKMajor ? threadIdx.x % kVectorsK * kLanes
                              : (threadIdx.x + i * Config::kThreads) / (kLines / kLanes);
   }
@@ -158,14 +168,22 @@ class Sm80Copy {
   static STEPPE_DEVICE int offset_of(unsigned line, unsigned k) {
     const unsigned slice = k / (kSliceVectors * kLanes) * Config::kSliceBytes;
     const unsigned vector = k / kLanes % kSliceVectors;
+    if constexpr (kLiesMnMajor) return slice + MnMajor::offset_of(line, k % (kSliceVectors * kLanes));
     if constexpr (!kLiesKMajor) return slice + n_major_offset<Config, Loader>(line, vector, k % kLanes);
     return slice + (kIsB ? Config::kTileM * kLineBytes : 0) + k_major_offset<kLineBytes>(line, vector) +
            k % kLanes * sizeof(Element);
   }
 
-  /// In a K-major slice, a thread's vectors lie at constant distances from its first.
-  static STEPPE_DEVICE int first_offset() { return kLiesKMajor ? offset_of(threadIdx.x / kVectorsK, k_of(0)) : 0; }
+  /// With tensor cores, a thread's vectors lie at constant distances from its first.
+  static STEPPE_DEVICE int first_offset() {
+    if constexpr (kLiesMnMajor) return offset_of(line_of(0), k_of(0));
+    return kLiesKMajor ? offset_of(threadIdx.x / kVectorsK, k_of(0)) : 0;
+  }
   static STEPPE_DEVICE int distance_of(int i) {
+    if constexpr (kLiesMnMajor) {
+      const int rows = i * kRowStep;
+      return offset_of(rows / Config::kTileK * MnMajor::kBlockLines, rows % Config::kTileK) - offset_of(0, 0);
+    }
     return kLiesKMajor ? i * kLineStep * kLineBytes : offset_of(line_of(i), k_of(i));
   }
   static STEPPE_DEVICE char* place_of_vector(int stage, int i) {

@@ -37,15 +37,17 @@ class Sm80Mainloop {
 
     const unsigned lane = threadIdx.x % kWarpSize;
     const int slice = work.slice * Config::kSliceBytes;
-    const int own_a = slice + k_major_offset<kLineBytes>(work.warp_m + lane % 16, lane / 16);
-    const int own_b =
-        slice + k_major_offset<kLineBytes>(Config::kTileM + work.warp_n + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    const Fragments<LoaderA, false> of_a{slice, work.warp_m,
+                                         slice + k_major_offset<kLineBytes>(work.warp_m + lane % 16, lane / 16)};
+    const Fragments<LoaderB, true> of_b{
+        slice, work.warp_n,
+        slice + k_major_offset<kLineBytes>(Config::kTileM + work.warp_n + lane / 16 * 8 + lane % 8, lane / 8 % 2)};
     unsigned rows_of_a[kMmasM][4];
     unsigned columns_of_b[2][kMmasN / 2][4];
 #pragma unroll
-    for (int j = 0; j < kMmasN / 2; ++j) load_fragment<LoaderB>(columns_of_b[0][j], 0, own_b, 0, j);
+    for (int j = 0; j < kMmasN / 2; ++j) of_b.load(columns_of_b[0][j], 0, 0, j);
 #pragma unroll
-    for (int i = 0; i < kMmasM; ++i) load_fragment<LoaderA>(rows_of_a[i], 0, own_a, 0, i);
+    for (int i = 0; i < kMmasM; ++i) of_a.load(rows_of_a[i], 0, 0, i);
 
     int oldest = 0;
     int vacant = kAhead * kStageBytes;
@@ -65,16 +67,17 @@ class Sm80Mainloop {
         }
         const int next = (step + 1) % kSteps;
 #pragma unroll
-        for (int j = 0; j < kMmasN / 2; ++j) load_fragment<LoaderB>(columns_of_b[next % 2][j], oldest, own_b, next, j);
+        for (int j = 0; j < kMmasN / 2; ++j) of_b.load(columns_of_b[next % 2][j], oldest, next, j);
 #pragma unroll
         for (int i = 0; i < kMmasM; ++i) {
           multiply_row(sums[i], rows_of_a[i], columns_of_b[step % 2], i % 2 == 1);
-          load_fragment<LoaderA>(rows_of_a[i], oldest, own_a, next, i);
+          of_a.load(rows_of_a[i], oldest, next, i);
         }
         if (step < kCopyingSteps) a.copy(k, vacant, step, kCopyingSteps), b.copy(k, vacant, step, kCopyingSteps);
       }
     }
     cp_async_wait_all();
+    if constexpr (kIsMnMajor<Config, LoaderB>) Sm80MnMajor<Config, true>::gather_columns(sums);
   }
 
  private:
@@ -93,14 +96,27 @@ class Sm80Mainloop {
     return __float_as_uint(fmaf(__uint_as_float(word & 0xff800000), 0x1p-11F, __uint_as_float(word)));
   }
 
-  /// One ldmatrix takes 16 lines: an instruction's rows, or two instructions' columns. `own` is the lane's offset in a
-  /// stage for the first step. Under the swizzle, a later step's differs from it by an exclusive or.
-  template <class Loader>
-  static STEPPE_DEVICE void load_fragment(unsigned (&words)[4], int stage, int own, int step, int group) {
-    ldmatrix(words, shared_memory() + stage + (own ^ step * kMmaKBytes) + group * 16 * kLineBytes);
+  /// A warp's part of one operand.
+  template <class Loader, bool kIsB>
+  struct Fragments {
+    /// The offset of the warp's slice in a stage, and its first line there.
+    int slice;
+    int first_line;
+    /// If K-major, the lane's offset in a stage for the first step. Under the swizzle, a later step's differs from it
+    /// by an exclusive or.
+    int own;
+
+    /// A group is 16 lines: an instruction's rows, or two instructions' columns.
+    STEPPE_DEVICE void load(unsigned (&words)[4], int stage, int step, int group) const {
+      if constexpr (kIsMnMajor<Config, Loader>) {
+        Sm80MnMajor<Config, kIsB>::load_fragment(words, shared_memory() + stage + slice, first_line + group * 16, step);
+      } else {
+        ldmatrix(words, shared_memory() + stage + (own ^ step * kMmaKBytes) + group * 16 * kLineBytes);
+      }
 #pragma unroll
-    for (int i = 0; i < (Loader::kNeedsRounding ? 4 : 0); ++i) words[i] = plus_half_a_step(words[i]);
-  }
+      for (int i = 0; i < (Loader::kNeedsRounding ? 4 : 0); ++i) words[i] = plus_half_a_step(words[i]);
+    }
+  };
 
   /// Every other row runs backwards, so that each instruction shares an operand with the one before.
   template <class Row>
