@@ -181,6 +181,10 @@ Value Builder::gather(Value data, Values indices, std::vector<bool> checked) {
   Axes order = axis_range(0, static_cast<int>(shape.size()));
   if (const auto data_order = stored_order(data); data_order && shape.size() == data.rank()) {
     order = *data_order;
+    // But a batch with places of its own stays outermost, or those would have to be transposed.
+    const auto has_batch = [](Value index) { return passed_axis(index) < 0 && index.dim(0) != 1; };
+    if (passed_axis(indices[0]) == 0 && std::ranges::any_of(indices, has_batch))
+      std::ranges::stable_partition(order, [](int axis) { return axis == 0; });
     data = transpose(data, order);
     indices = permuted(indices, order);
     checked = permuted(checked, order);

@@ -51,6 +51,10 @@ bool widens_half(Value value) {
 
 bool keeps_values(Value value) { return is_rearrangement(value) || widens_half(value); }
 
+bool is_trigonometric(Value value) {
+  return value->is_map(MapOp::kSin) || value->is_map(MapOp::kCos) || value->is_map(MapOp::kTan);
+}
+
 Value main_input(Value x) {
   const auto whole = std::ranges::find(x->inputs, x.size(), &Value::size);
   return x->is<prim::Map>() && whole != x->inputs.end() ? *whole : x->inputs[0];

@@ -28,6 +28,9 @@ bool widens_half(Value value);
 /// Either of those.
 bool keeps_values(Value value);
 
+/// A sine, cosine or tangent.
+bool is_trigonometric(Value value);
+
 /// The input of a map that is not broadcast, if it has one, and otherwise a node's first.
 Value main_input(Value x);
 

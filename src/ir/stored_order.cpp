@@ -33,27 +33,41 @@ AxisGroup next_group(const Shape& from_shape, const Shape& to_shape, const Axes&
   return {from, to};
 }
 
+/// Whether these axes of a View split one of its input's, as heads and their elements do.
+bool are_nested(Value x, int outer, int inner) {
+  const auto& axes = x->as<prim::View>()->axes;
+  const Expr span = axes[inner].step * x.dim(inner);
+  return span.constant() > 0 && axes[outer].step == span;
+}
+
 }  // namespace
 
 std::optional<Axes> stored_order(Value x) {
   const auto* view = x->as<prim::View>();
   if (view == nullptr) return std::nullopt;
   // An axis with no source stays behind the one before it.
-  std::vector<int> keys;
-  std::vector<bool> seen(view->starts.size());
-  int last_wide = -1;
+  using Key = std::pair<int, std::int64_t>;
+  std::vector<Key> keys;
+  Key last_wide{-1, 0};
+  bool splits = false;
   bool in_order = true;
   for (int axis = 0; axis < x.rank(); ++axis) {
     const int source = view->axes[axis].source;
-    keys.push_back(source >= 0 || keys.empty() ? source : keys.back());
+    keys.push_back(source >= 0 || keys.empty() ? Key{source, -view->axes[axis].step.constant().value_or(0)}
+                                               : keys.back());
     if (source < 0) continue;
-    if (seen[source]) return std::nullopt;  // Sliding windows are not stored in any order.
-    seen[source] = true;
+    for (int earlier = 0; earlier < axis; ++earlier) {
+      if (view->axes[earlier].source != source) continue;
+      // Sliding windows are not stored in any order.
+      if (!are_nested(x, earlier, axis) && !are_nested(x, axis, earlier)) return std::nullopt;
+      splits = true;
+    }
     if (x.dim(axis) == 1) continue;
-    in_order = in_order && source > last_wide;
-    last_wide = source;
+    in_order = in_order && keys.back() > last_wide;
+    last_wide = keys.back();
   }
-  if (in_order) return std::nullopt;
+  // Heads that are cut from a wider tensor still have whole rows, so they may stay as attention wants them.
+  if (in_order || (splits && std::ranges::max(keys) == keys.back())) return std::nullopt;
   Axes order = axis_range(0, x.rank());
   std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return keys[a] < keys[b]; });
   return order;

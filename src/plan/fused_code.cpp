@@ -304,7 +304,7 @@ Registers FusedCode::where_reached(Value value, const Sites& sites) {
 
 bool FusedCode::is_loaded(Value value) const {
   const auto only_moves = [](Value x) {
-    return x->is<prim::View, prim::Reshape>() ||
+    return x->is<prim::View, prim::Reshape, prim::Stored>() ||
            (x->is<prim::Pad>() && uniform_constant(x->inputs[prim::Pad::kFill]) == 0);
   };
   while (placement_of(value) == nullptr && only_moves(value)) value = value->inputs[0];

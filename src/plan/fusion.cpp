@@ -77,7 +77,7 @@ int work_of(Value value) {
   const auto* map = value->as<prim::Map>();
   if (map == nullptr) return kCheapWork;
   // These reduce their argument exactly, in dozens of instructions.
-  if (map->op == MapOp::kSin || map->op == MapOp::kCos || map->op == MapOp::kTan) return kCheapFormula + 1;
+  if (is_trigonometric(value)) return kCheapFormula + 1;
   // So does a 64-bit division by an extent, as in the indices of a Resize.
   const bool divides = map->op == MapOp::kDiv || map->op == MapOp::kRem;
   if (divides && value.dtype() == DType::kInt64 && !uniform_constant(value->inputs[1])) return kCheapFormula + 1;

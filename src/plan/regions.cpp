@@ -15,6 +15,8 @@ namespace {
 
 constexpr std::size_t kMaxRegionNodes = 64;
 constexpr std::int64_t kMaxUnrolledTaps = 128;
+/// Any work on so many takes less time than a launch.
+constexpr std::int64_t kFewResults = 1 << 16;
 
 class Grower {
  public:
@@ -141,6 +143,8 @@ class Grower {
     if (is_special(head) && next->is<prim::View>()) return false;
     // So would a row kernel's. An element kernel transposes whole sectors.
     if (head->is<prim::Reduce>() && next.size() != head.size() && crosses_layouts(next)) return false;
+    // A sine's long, branching code needs more warps than a matrix kernel has to hide its latency.
+    if (is_anchor(head) && is_trigonometric(next) && next.size().range().high > kFewResults) return false;
     if (moves(next, head) || pairs.computes(next)) return true;
     if (last_view) return next->is<prim::Map>() && next.shape() == last_view.shape();
     const auto* first = head->as<prim::Reduce>();

@@ -69,6 +69,23 @@ def test_operands_whose_lines_lie_side_by_side_give_the_exact_product(gpu, turns
         assert np.array_equal(session.run(None, feed)[0], a @ b), f"tile {number}"
 
 
+@pytest.mark.parametrize("precision", ["fp16", "tf32", "fp32"])
+def test_rows_of_any_length_are_stored_through_shared_memory(gpu, precision, monkeypatch):
+    sampled, _, numbers = SAMPLES[gpu]
+    if is_emulated(gpu) and precision not in (sampled, "fp32"):
+        pytest.skip("not in an emulated GPU's sample")
+    k = 520 if is_emulated(gpu) else 1032
+    model = model_from_text(f"""g (float[B,M,{k}] x, float[B,N,{k}] w, float[N] b, float[B,M,N] r) => (y) {{
+        t = Transpose<perm=[0,2,1]>(w)  p = MatMul(x, t)  q = Add(p, b)  y = Add(q, r) }}""")
+    session = force(model, gpu, precision, monkeypatch)
+    for m, n in [(70, 99)] if is_emulated(gpu) else [(1, 1), (70, 99), (517, 771)]:
+        x, w, b, r = whole(2, m, k), whole(2, n, k, seed=1), whole(n), whole(2, m, n)
+        for number in [0, 1, *numbers] if is_emulated(gpu) else range(20):
+            monkeypatch.setenv("STEPPE_TILE", str(number))
+            (y,) = session.run(None, {"x": x, "w": w, "b": b, "r": r})
+            assert np.array_equal(y, x @ w.mT + b + r), f"{m} by {n} with tile {number}"
+
+
 def test_bands_cover_each_matrix_of_a_stack_whose_depth_is_split(monkeypatch):
     """Ten tiles along M make a whole band and a part of one."""
     model = model_from_text("g (float[2,M,K] x, float[2,K,37] w) => (y) { y = MatMul(x, w) }")

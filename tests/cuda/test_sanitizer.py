@@ -38,6 +38,7 @@ CASES = {
         op("MatMul", op("Transpose", HALVES, perm=[0, 2, 1]), HALVES),
         [3, 1001, 328],
     ),
+    "a stack of products with odd rows": (op("MatMul", "x", op("Transpose", "x", perm=[0, 2, 1])), [9, 517, 64]),
     "large tiles that give codes": (requantised(op("MatMulInteger", BYTES, codes(768, 760))), [8500, 768]),
     "a quantised stem": (
         requantised(op("ConvInteger", BYTES, codes(64, 3, 7, 7), strides=[2, 2], pads=[3] * 4)),

@@ -103,6 +103,30 @@ def test_a_norm_of_channels_between_convolutions_is_one_kernel(name, device):
     check(model_of([call], inputs, 20)[0], {"x": noise(2, 5, 7, 24)}, device, rtol=1e-4, atol=1e-4)
 
 
+def test_heads_that_are_cut_from_a_wider_tensor_are_summed_down_its_columns(device):
+    """As in XCiT, which normalises each channel of its queries over the tokens."""
+    heads = op("Reshape", op("Slice", "x", i64([32]), i64([64]), i64([2])), i64([0, 0, 2, 16]))
+    call = op("ReduceSumSquare", op("Transpose", heads, perm=[0, 2, 3, 1]), i64([3]))
+    inputs = {"x": (np.float32, ["N", "L", 96])}
+    assert kernels_of(call, inputs)[0]["output"].endswith(",32]")
+    check(model_of([call], inputs, 20)[0], {"x": noise(2, 300, 96)}, device)
+
+
+def test_heads_that_are_a_batch_of_pictures_are_sampled_in_one_kernel(device):
+    """As in deformable attention. In memory, the heads lie between the pixels and the channels."""
+    pictures = op("Transpose", op("Reshape", "x", i64([6, 7, 4, 32])), perm=[2, 3, 0, 1])
+    call = op("ReduceSum", op("GridSample", pictures, "grid"), i64([3]))
+    inputs = {"x": (np.float32, [42, 128]), "grid": (np.float32, [4, "Q", 20, 2])}
+    assert [kernel["kind"] for kernel in kernels_of(call, inputs)] == ["element", "row"]
+    check(model_of([call], inputs, 20)[0], {"x": noise(42, 128), "grid": noise(4, 19, 20, 2) / 2}, device)
+
+
+def test_a_sine_stays_out_of_a_large_epilogue():
+    call = op("Sin", op("MatMul", "x", noise(64, 64)))
+    for rows, kinds in [("M", ["matmul", "element"]), (64, ["matmul"])]:
+        assert [kernel["kind"] for kernel in kernels_of(call, {"x": (np.float32, [rows, 64])})] == kinds
+
+
 def test_planes_are_shuffled_into_planes():
     (kernel,) = kernels_of(op("DepthToSpace", "x", blocksize=2), PICTURE)
     assert kernel["output"] == "float32[N,16,2*H,2*W]"

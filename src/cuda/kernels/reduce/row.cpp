@@ -50,7 +50,7 @@ struct Arrangement {
   Dim vectors() const { return floor_div(product(reduced), row_lanes); }
 };
 
-Arrangement arrange(const Kernel& kernel, int most_row_lanes) {
+Arrangement arrange(const Kernel& kernel, int most_row_lanes, bool is_busy) {
   const Value reduce = kernel.head;
   const Shape& shape = reduce->inputs[0].shape();
   Arrangement a{reduce.shape(), Shape(shape.size(), 1)};
@@ -83,6 +83,10 @@ Arrangement arrange(const Kernel& kernel, int most_row_lanes) {
   int group = count <= (along_rows ? 2 : 8) ? 1 : std::min(32 / a.inner, power_of_two_above(count));
   while (divide_up(count, group) > 4 && group > 1 && group * a.inner < 256) group *= 2;
   while (divide_up(count, group) * lanes > kMaxHeldElements && group * a.inner < kMaxBlock) group *= 2;
+  // Among many short rows, a thread with one element would spend its time on shuffles.
+  constexpr int kLeastBusyGroup = 4;
+  while (is_busy && along_rows && divide_up(count, group) * lanes < kLoadsInFlight && group > kLeastBusyGroup)
+    group /= 2;
   a.group = group;
   if (divide_up(count, group) * lanes <= kMaxHeldElements) a.held = divide_up(count, group);
   return a;
@@ -198,7 +202,7 @@ class RowWriter {
 class RowRoutine final : public GeneratedRoutine {
  public:
   RowRoutine(const Plan& plan, const Kernel& kernel) : GeneratedRoutine(plan) {
-    const Arrangement idle = arrange(kernel, 4);
+    const Arrangement idle = arrange(kernel, 4, /*is_busy=*/false);
     kind = "row";
     detail = idle.held > 0 ? "in registers" : "looping";
     items_ = want_bound(idle.items());
@@ -210,7 +214,8 @@ class RowRoutine final : public GeneratedRoutine {
     const Range items = idle.items().range();
     if (items.low <= busy_items_) add_variant(plan, kernel, idle, support, false);
     if (items.high > busy_items_)
-      add_variant(plan, kernel, arrange(kernel, stores_only_halves(plan, kernel) ? 8 : 4), support, true);
+      add_variant(plan, kernel, arrange(kernel, stores_only_halves(plan, kernel) ? 8 : 4, /*is_busy=*/true), support,
+                  true);
   }
 
   bool prepare(Frame& frame, const Control& control, Launch& launch) const override {

@@ -54,6 +54,19 @@ struct Extents {
   Expr scratch_bytes = 0;
 };
 
+/// Whether the kernel stores long rows that are not aligned even to 8 bytes, as where N is open.
+bool stores_unaligned_rows(const Plan& plan, const Kernel& kernel) {
+  constexpr std::int64_t kLeastColumns = 64;
+  constexpr std::int64_t kLeastAlignment = 8;
+  const Dim& n = kernel.head.dim(-1);
+  const auto is_unaligned = [&](const Placement& store) {
+    return !store.padded && n.known_factor() * size_of(plan.buffers[store.buffer].dtype) % kLeastAlignment != 0;
+  };
+  const auto keeps_order = [](Value view) { return view->is<prim::Reshape>(); };
+  return n.range().high >= kLeastColumns && kernel.root.size() == kernel.head.size() &&
+         std::ranges::all_of(kernel.views, keeps_order) && std::ranges::all_of(kernel.stores, is_unaligned);
+}
+
 /// The first launch multiplies. If that splits K, a second adds up the splits.
 class MatmulRoutine final : public GeneratedRoutine {
  public:
@@ -103,6 +116,7 @@ class MatmulRoutine final : public GeneratedRoutine {
         operand_(card_.operand(kernel.head->inputs[0], kernel.head->inputs[1],
                                plan.target.precision_of(kernel.head->sources))),
         lanes_(result_lanes(operand_.bytes(), false)),
+        is_staged_(!operand_.byte_product && stores_unaligned_rows(plan, kernel)),
         scratch_(kernel.scratch),
         batch_(want(extents.batch)),
         m_(want_bound(extents.m)),
@@ -132,6 +146,8 @@ class MatmulRoutine final : public GeneratedRoutine {
     const bool gives_codes = operand_.byte_product && stores_only_bytes(plan, kernel);
     const std::string codes =
         gives_codes ? print_epilogue(plan, kernel, signature, extents.result, result_lanes(1, true)) + rows : "";
+    const std::string of_tiles =
+        is_staged_ ? print_epilogue(plan, kernel, signature, extents.result, 1) + rows : results;
 
     model_.emplace(tiles_for(n.range().high, operand_, a.cost, b.cost, card_), operand_, card_);
     if (!is_forced_ && std::ranges::all_of(Shape{extents.batch, extents.m, n, extents.k}, &Expr::is_constant))
@@ -146,7 +162,7 @@ class MatmulRoutine final : public GeneratedRoutine {
       // A warp's columns must be whole units of four vectors.
       variant.gives_codes = gives_codes && variant.mmas_n * Sm80Tile::kMmaN % (4 * result_lanes(1, true)) == 0 ? 1 : 0;
       variant.promotes = needs_promotion(operand_, extents.k.range().high) ? 1 : 0;
-      add_variant(variant, a.source + b.source + (variant.gives_codes != 0 ? codes : results));
+      add_variant(variant, a.source + b.source + (variant.gives_codes != 0 ? codes : of_tiles));
     }
     if (extents.may_split() && (needs_all || fixed_->splits > 1)) {
       add_source({.header = "sm80_split_k.cuh",
@@ -176,7 +192,8 @@ class MatmulRoutine final : public GeneratedRoutine {
                 .members = "Sm80Problem problem;",
                 .support = support,
                 .bounds = fmt::format("{}, {}", tile.threads(), tile.blocks_per_sm),
-                .body = fmt::format("  sm80_matmul<{}, Extents, LoaderA, LoaderB, Epilogue>(args);\n", config)});
+                .body = fmt::format("  sm80_matmul<{}, Extents, LoaderA, LoaderB, Epilogue{}>(args);\n", config,
+                                    is_staged_ ? ", true" : "")});
   }
 
   Sm80Problem problem_of(const Frame& frame, const ProblemShape& shape, const Schedule& schedule) const {
@@ -199,6 +216,8 @@ class MatmulRoutine final : public GeneratedRoutine {
   const OperandTraits& operand_;
   /// The results in a vector, except in the tiles that give codes.
   int lanes_;
+  /// See `Sm80Epilogue`.
+  bool is_staged_;
   bool is_ragged_ = false;
   int scratch_;
   Wanted batch_;

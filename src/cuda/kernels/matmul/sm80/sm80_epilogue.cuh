@@ -6,7 +6,8 @@
 
 namespace steppe {
 
-template <class Config, class Arguments, class Epilogue>
+/// If `kIsStaged`, the generated code takes one element instead: see `store_through_shared_memory`.
+template <class Config, class Arguments, class Epilogue, bool kIsStaged>
 class Sm80Epilogue {
  public:
   using Index = typename Arguments::Index;
@@ -15,11 +16,14 @@ class Sm80Epilogue {
   static STEPPE_DEVICE void run(const Arguments& args, const Sm80Work<Config, Index>& work, Index rows,
                                 Accumulators& sums) {
     if constexpr (Config::kWarpsK > 1) reduce_slices(sums, work.slice);
+    if constexpr (kIsStaged) __syncthreads();
     if (work.slice != 0) return;
     const int lane = Config::accumulator_lane();
     const Place place{work.batch, rows, work.m + work.warp_m + lane / 4, (work.n + work.warp_n) / kLanes + lane % 4};
     if (args.problem.splits > 1) {
       store_partial_sums(args, sums, place);
+    } else if constexpr (kIsStaged) {
+      store_through_shared_memory(args, work, rows, sums);
     } else if constexpr (kIsLong<Epilogue>) {
       store_unit_by_unit(args, sums, place);
     } else {
@@ -92,6 +96,56 @@ class Sm80Epilogue {
       for (int part = 0; part < kParts; ++part) {
         partial.write(blockIdx.y, place.batch, place.row + 8 * i, (place.vector + 4 * unit) * kParts + part,
                       values + part * kPartLanes);
+      }
+    }
+  }
+
+  /// For rows that are not aligned to vectors. If each thread stored its own columns one by one, every element would
+  /// cost a write of a whole sector of L2. So a warp passes 8 rows at a time through the stages' memory, and
+  /// neighbouring lanes store neighbouring columns.
+  static STEPPE_DEVICE void store_through_shared_memory(const Arguments& args, const Sm80Work<Config, Index>& work,
+                                                        Index rows, const Accumulators& sums) {
+    constexpr int kColumns = kMmasN * Sm80Tile::kMmaN, kPitch = kColumns + 4, kPasses = kColumns / kWarpSize;
+    static_assert(Config::kWarpsM * Config::kWarpsN * 8 * kPitch * sizeof(Sum) <=
+                  Config::kStages * Config::kStageBytes);
+    Sum* staged = reinterpret_cast<Sum*>(shared_memory()) + threadIdx.x / kWarpSize * 8 * kPitch;
+    const int lane = threadIdx.x % kWarpSize, holder = Config::accumulator_lane();
+    const Index first_column = work.n + work.warp_n + lane, last_column = static_cast<Index>(args.problem.n) - 1;
+    const auto column_of = [&](int pass) { return min(first_column + pass * kWarpSize, last_column); };
+    typename Epilogue::Columns columns[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass)
+      columns[pass] = Epilogue::fetch_columns(args, work.batch, column_of(pass));
+#pragma unroll 1
+    for (int group = 0; group < kThreadRows; ++group) {
+      const Index first_row = work.m + work.warp_m + 8 * group;
+      if (first_row >= rows) break;
+      __syncwarp();
+#pragma unroll
+      for (int item = 0; item < kThreadRows * kUnits; ++item) {
+        Sum values[kLanes];
+        gather(sums, item % kUnits, item / kUnits, values);
+        Sum* to = staged + holder / 4 * kPitch + (item % kUnits * 4 + holder % 4) * kLanes;
+#pragma unroll
+        for (int j = 0; j < kLanes && item / kUnits == group; j += 4)
+          *reinterpret_cast<float4*>(to + j) = float4{values[j], values[j + 1], values[j + 2], values[j + 3]};
+      }
+      __syncwarp();
+      constexpr int kRowsAtOnce = kIsLong<Epilogue> ? 1 : 4;
+#pragma unroll 1
+      for (int top = 0; top < 8; top += kRowsAtOnce) {
+        const auto row_of = [&](int item) { return min(first_row + top + item / kPasses, rows - 1); };
+        typename Epilogue::Cell cells[kRowsAtOnce * kPasses];
+#pragma unroll
+        for (int item = 0; item < kRowsAtOnce * kPasses; ++item)
+          cells[item] = Epilogue::fetch(args, work.batch, row_of(item), column_of(item % kPasses));
+#pragma unroll
+        for (int item = 0; item < kRowsAtOnce * kPasses; ++item) {
+          const int row = top + item / kPasses, pass = item % kPasses;
+          Sum value[] = {staged[row * kPitch + pass * kWarpSize + lane]};
+          const bool inside = (first_row + row < rows) & (first_column + pass * kWarpSize <= last_column);
+          Epilogue::finish(args, work.batch, row_of(item), column_of(pass), columns[pass], cells[item], value, inside);
+        }
       }
     }
   }

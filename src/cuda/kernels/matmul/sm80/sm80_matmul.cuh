@@ -8,7 +8,8 @@
 
 namespace steppe {
 
-template <class Config, class Extents, class LoaderA, class LoaderB, class Epilogue, class Arguments>
+template <class Config, class Extents, class LoaderA, class LoaderB, class Epilogue, bool kIsStaged = false,
+          class Arguments>
 STEPPE_DEVICE void sm80_matmul(const Arguments& args) {
   using Index = typename Arguments::Index;
   const Sm80Work<Config, Index> work(args.problem, block_in_order(args.control));
@@ -21,7 +22,7 @@ STEPPE_DEVICE void sm80_matmul(const Arguments& args) {
   } else {
     Sm80FmaMainloop<Config, Arguments, LoaderA, LoaderB>::run(args, work, rows, sums);
   }
-  Sm80Epilogue<Config, Arguments, Epilogue>::run(args, work, rows, sums);
+  Sm80Epilogue<Config, Arguments, Epilogue, kIsStaged>::run(args, work, rows, sums);
   end_kernel(args.control);
 }
 
