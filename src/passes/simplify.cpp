@@ -31,6 +31,7 @@ class Simplifier {
     }
     if (value->is_map(MapOp::kAtan)) return phase_of_bin(value);
     if (const Value variance = corrected_variance(value)) return variance;
+    if (value->is_map(MapOp::kTanh)) return tanh_of_softplus(value);
     if (value->is_map(MapOp::kPow)) return small_power(value);
     return value->is<prim::Map>() && value->inputs.size() == 2 ? extend_linear(value) : Value();
   }
@@ -49,6 +50,23 @@ class Simplifier {
     const Value zero = b_.scalar(angle.dtype(), 0);
     const Value is_empty = b_.map(MapOp::kAnd, {b_.equal(imaginary, zero), b_.equal(r_[slope->inputs[1]], zero)});
     return b_.map(MapOp::kAtan, {b_.select(is_empty, zero, r_[slope])});
+  }
+
+  /// Mish's factor, with one exponential in place of three functions: n / (n + 2), where n = eˣ (eˣ + 2).
+  Value tanh_of_softplus(Value value) {
+    constexpr double kSaturated = 20;
+    const Value sum = value->inputs[0]->is_map(MapOp::kCast) ? value->inputs[0]->inputs[0] : value->inputs[0];
+    if (!sum->is_map(MapOp::kAdd) || !sum->inputs[0]->is_map(MapOp::kMax)) return {};
+    Value x = sum->inputs[1];
+    for (const MapOp op : {MapOp::kLog1p, MapOp::kExp, MapOp::kNeg, MapOp::kAbs}) {
+      if (!x->is_map(op)) return {};
+      x = x->inputs[0];
+    }
+    if (sum->inputs[0]->inputs[0] != x || uniform_constant(sum->inputs[0]->inputs[1]) != 0) return {};
+    r_.absorb({sum});
+    const Value power = b_.map(MapOp::kExp, {b_.min(r_[x], b_.scalar(x.dtype(), kSaturated))});
+    const Value n = power * (power + 2);
+    return b_.cast(n / (n + 2), value.dtype());
   }
 
   /// Exporters spell Bessel's correction as x * n / (n - 1). Where n is too large for a float16, the factor is 1.

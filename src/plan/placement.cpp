@@ -8,13 +8,12 @@
 #include "base/fail.h"
 #include "plan/indexing.h"
 #include "plan/operands.h"
+#include "plan/regions.h"
 #include "steppe/interrupt.h"
 
 namespace steppe {
 namespace {
 
-/// Shorter rows of an odd length are not worth padding for vector stores.
-constexpr std::int64_t kLongRow = 64;
 /// A Concat or a Scatter hands its places on to its inputs. From a tensor with more than these, they would pile up
 /// along a chain, so such an input is stored once and copied.
 constexpr std::size_t kMaxInheritedHomes = 2;
@@ -104,10 +103,18 @@ class Placer {
                                padded ? padded_elements(dtype) : 1);
   }
 
+  /// Whether its kernel would store each element alone, at the cost of a sector of L2. Padded rows and a copy take
+  /// half as long. The kernel for a `prim::MatMul` rearranges such rows itself.
+  bool is_better_copied(Value value, const Placement& to) const {
+    const int kernel = roles_[value->id].kernel;
+    return kernel >= 0 && !to.padded && plan_.kernels[kernel].head->is<prim::PackedConv, prim::PackedMatMul>() &&
+           value.dim(-1) == plan_.kernels[kernel].head.dim(-1) && has_many_odd_rows(value);
+  }
+
   /// `value` must come to lie at `copy.to`: written there by its own kernel if it has one and `in_place`, or else
   /// copied.
   void deliver(Value value, const Copy& copy, bool in_place) {
-    if (in_place && !is_given(value)) {
+    if (in_place && !is_given(value) && !is_better_copied(value, copy.to)) {
       homes_[value->id].push_back(copy.to);
     } else {
       late_copies_[value->id].push_back(copy);
@@ -168,9 +175,7 @@ class Placer {
     }
     const int kernel = roles_[value->id].kernel;
     const bool is_product = plan_.target.is_gpu() && kernel >= 0 && plan_.kernels[kernel].kind == Kernel::Kind::kAnchor;
-    const bool has_long_odd_rows = value.rank() > 1 && value.dim(-1).is_constant() &&
-                                   value.dim(-1).offset() > kLongRow && value.dim(-1).offset() % 4 != 0;
-    return add_home(value, narrowest, is_product && has_long_odd_rows);
+    return add_home(value, narrowest, is_product && has_long_odd_rows(value));
   }
 
   /// Whether the kernel of `part` can write it at `to`, on behalf of `whole`. Across a readback or before a count, that

@@ -145,6 +145,10 @@ class Grower {
     if (head->is<prim::Reduce>() && next.size() != head.size() && crosses_layouts(next)) return false;
     // A sine's long, branching code needs more warps than a matrix kernel has to hide its latency.
     if (is_anchor(head) && is_trigonometric(next) && next.size().range().high > kFewResults) return false;
+    // Rows that are cut up can no longer be padded, as when YOLO's 255 channels become 3 anchors.
+    if (is_anchor(head) && next->is<prim::Reshape>() && has_many_odd_rows(next->inputs[0]) && next.rank() > 0 &&
+        next.dim(-1) != 1 && next.dim(-1).range().high < next->inputs[0].dim(-1).offset())
+      return false;
     if (moves(next, head) || pairs.computes(next)) return true;
     if (last_view) return next->is<prim::Map>() && next.shape() == last_view.shape();
     const auto* first = head->as<prim::Reduce>();
@@ -179,6 +183,17 @@ bool is_looped_window(Value value) {
   const Shape taps = permuted(value->inputs[0].shape(), reduce->axes);
   const auto fits = [](const Dim& extent) { return extent.is_constant() && extent.offset() <= kMaxTapsAtOnce; };
   return std::ranges::all_of(taps, fits) && !fits(product(taps));
+}
+
+bool has_long_odd_rows(Value value) {
+  constexpr std::int64_t kLongRow = 64;
+  const std::int64_t length = value.rank() > 1 ? value.dim(-1).constant().value_or(0) : 0;
+  return length > kLongRow && length % 4 != 0;
+}
+
+bool has_many_odd_rows(Value value) {
+  constexpr std::int64_t kManyElements = 1 << 20;
+  return has_long_odd_rows(value) && value.size().range().high > kManyElements;
 }
 
 std::vector<bool> find_unstorable_nodes(const Graph& graph) {

@@ -5,7 +5,7 @@ import pytest
 
 import steppe
 from conv_blocks import conv
-from operator_cases import f32, i64, model_of, noise, op
+from operator_cases import f16, f32, i64, model_of, noise, op
 from support import check
 
 PICTURE = {"x": (np.float32, ["N", 64, "H", "W"])}
@@ -125,6 +125,48 @@ def test_a_sine_stays_out_of_a_large_epilogue():
     call = op("Sin", op("MatMul", "x", noise(64, 64)))
     for rows, kinds in [("M", ["matmul", "element"]), (64, ["matmul"])]:
         assert [kernel["kind"] for kernel in kernels_of(call, {"x": (np.float32, [rows, 64])})] == kinds
+
+
+def test_logits_of_an_odd_vocabulary_are_stored_in_vectors_and_then_copied(gpu):
+    call = op("MatMul", "x", noise(32, 131))
+    inputs = {"x": (np.float32, ["M", 32])}
+    assert [kernel["kind"] for kernel in kernels_of(call, inputs)] == ["matmul", "element"]
+    assert len(kernels_of(call, {"x": (np.float32, [64, 32])})) == 1
+    check(model_of([call], inputs, 20)[0], {"x": noise(70, 32) / 8}, gpu, "tf32", rtol=5e-3, atol=5e-3)
+
+
+def test_a_head_of_odd_anchors_is_cut_up_after_its_convolution(gpu):
+    anchors = op("Reshape", conv(op("Transpose", "x", perm=[0, 3, 1, 2]), 16, 75), i64([0, 3, 25, -1]))
+    call = op("Sigmoid", op("Transpose", anchors, perm=[0, 1, 3, 2]))
+    inputs = {"x": (np.float32, ["N", "H", "W", 16])}
+    assert kernels_of(call, inputs)[0]["output"] == "float32[N,H,W,75]"
+    check(model_of([call], inputs, 20)[0], {"x": noise(2, 5, 7, 16)}, gpu, "tf32", rtol=5e-3, atol=5e-3)
+
+
+@pytest.mark.parametrize(("equation", "operands"), [("bqc,bnc->bqn", "float16"), ("bqc,bnc->bq", "tf32")])
+def test_an_einsum_multiplies_halves_unless_it_sums_one_first(gpu, equation, operands):
+    call = op("Einsum", "x", "y", equation=equation)
+    inputs = {"x": (np.float16, ["N", "Q", 64]), "y": (np.float16, ["N", "L", 64])}
+    assert kernels_of(call, inputs)[-1]["detail"] == f"{operands} mma.sync"
+    feed = {"x": f16(noise(2, 9, 64) / 4), "y": f16(noise(2, 70, 64) / 4)}
+    check(
+        model_of([call], inputs, 20)[0],
+        feed,
+        gpu,
+        "tf32",
+        lambda *_: [f16(np.einsum(equation, *map(f32, feed.values())))],
+        5e-3,
+        1e-2,
+    )
+
+
+@pytest.mark.parametrize("call", [op("Mish", "x"), op("Tanh", op("Softplus", "x"))], ids=["Mish", "its parts"])
+def test_mish_with_one_exponential_keeps_its_accuracy(call, device):
+    x = f32([*np.linspace(-80, 30, 441), -1e30, 1e-20, 88, 1e30, np.inf, np.nan])
+    with np.errstate(invalid="ignore"):
+        factor = np.tanh(np.logaddexp(0, x.astype(np.float64)))
+    expected = f32(x * factor if call.op_type == "Mish" else factor)
+    check(model_of([call], {"x": x}, 20)[0], {"x": x}, device, "fp32", lambda *_: [expected], 1e-5, 1e-37)
 
 
 def test_planes_are_shuffled_into_planes():

@@ -153,7 +153,14 @@ Value lower_einsum(Builder& b, OnnxNode& node) {
   std::vector<Operand> operands = parse_operands(equation.substr(0, arrow), node.inputs());
   const Labels result = result_labels(
       arrow == std::string_view::npos ? std::nullopt : std::optional(equation.substr(arrow + 2)), operands);
-  for (Operand& operand : operands) operand = without_repeats(b, {widened(b, operand.value), operand.labels});
+  // One product rounds only its result, so halves need not be widened for it.
+  const auto is_kept_for_product = [&](int label) {
+    return contains(result, label) || (contains(operands[0].labels, label) && contains(operands[1].labels, label));
+  };
+  const bool is_one_product =
+      operands.size() == 2 && std::ranges::all_of(operands[0].labels + operands[1].labels, is_kept_for_product);
+  for (Operand& operand : operands)
+    operand = without_repeats(b, {is_one_product ? operand.value : widened(b, operand.value), operand.labels});
   Operand total = operands.front();
   for (std::size_t next = 1; next < operands.size(); ++next) {
     Labels needed = result;

@@ -102,6 +102,7 @@ class ElementRoutine final : public GeneratedRoutine {
     const auto transposition = kernel.is_setup || taps > 0 ? std::nullopt : find_transposition(plan, kernel);
     if (transposition && moves_bytes) lanes /= 2;
     while (!transposition && product(kernel.domain()).known_factor() % lanes != 0) lanes /= 2;
+    if (!transposition && lanes > 1 && stores_singly(plan, kernel, lanes)) lanes = 1;
 
     const Shape pixels = without_trailing_units(kernel.root.shape());
     const bool shares_windows = !kernel.is_setup && !is_counted_ && suits_window_tiles(kernel, windows, pixels);
@@ -198,6 +199,17 @@ class ElementRoutine final : public GeneratedRoutine {
       best = strips;
     }
     return best;
+  }
+
+  /// Whether a thread's neighbouring elements would not be stored as a vector, as in an unaligned slice of a Concat.
+  /// Each store of a warp would then touch `lanes` times the sectors that it fills.
+  bool stores_singly(const Plan& plan, const Kernel& kernel, int lanes) const {
+    const Shape wide = without_trailing_units(kernel.domain());
+    if (kernel.scatters() || wide.empty() || wide.back().known_factor() % 2 == 0) return false;
+    Signature unused;
+    return std::ranges::none_of(flat_program(plan, kernel, lanes, unused), [](const Instruction& step) {
+      return step.code == Instruction::Code::kStore && step.width > 1;
+    });
   }
 
   /// Without vectors, a thread still needs several loads in flight: it takes `kApart` elements, a block apart.

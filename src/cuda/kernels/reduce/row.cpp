@@ -10,6 +10,7 @@
 #include "cuda/codegen/stage.h"
 #include "cuda/kernels/families.h"
 #include "cuda/kernels/reduce/row_problem.cuh"
+#include "ir/plain_views.h"
 
 namespace steppe::cuda {
 namespace {
@@ -45,10 +46,18 @@ struct Arrangement {
   Expr group = 1;
   /// The vectors of a row for each thread, or 0 for a loop.
   std::int64_t held = 0;
+  /// The vectors that one iteration of a loop takes.
+  int batch = 1;
 
   Dim items() const { return floor_div(product(kept), item_lanes); }
   Dim vectors() const { return floor_div(product(reduced), row_lanes); }
 };
+
+/// Whether it adds up the few results of a kernel that has read the tensor.
+bool is_second_stage(Value reduce) {
+  const Value x = reduce->inputs[0];
+  return base_of(x->is<prim::Map>() ? x->inputs[0] : x)->is<prim::Reduce, prim::TileSums>();
+}
 
 Arrangement arrange(const Kernel& kernel, int most_row_lanes, bool is_busy) {
   const Value reduce = kernel.head;
@@ -76,6 +85,8 @@ Arrangement arrange(const Kernel& kernel, int most_row_lanes, bool is_busy) {
       const Expr small = select(less_equal(most, 128), 8, select(less_equal(most, 2048), 32, a.group));
       a.group = select(less_equal(kManyRows, a.items()), small, a.group);
     }
+    // Whole columns are the work of few blocks, whose threads must each have many loads in flight.
+    if (!along_rows && !is_second_stage(reduce)) a.batch = a.item_lanes == 1 ? 16 : 8;
     return a;
   }
   const std::int64_t count = vectors.offset();
@@ -111,7 +122,7 @@ class RowWriter {
       code_.store_root(points);
     } else {
       // The compiler moves no load above a store, so an iteration without vectors takes several elements itself.
-      const int batch = a_.row_lanes * a_.item_lanes == 1 ? kLoadsInFlight : 1;
+      const int batch = std::max(a_.batch, a_.row_lanes * a_.item_lanes == 1 ? kLoadsInFlight : 1);
       over_row([&](const Points& points) { code_.store_root(points); }, batch);
     }
     return writer_.finish();
@@ -138,7 +149,8 @@ class RowWriter {
       add_vector(vector, writer_.narrow(exists_, less(vector, a_.vectors())));
     }
     if (a_.held == 0) {
-      const Expr first = writer_.begin_loop(member_, a_.vectors(), a_.group * batch, kLoadsInFlight / batch);
+      const Expr first =
+          writer_.begin_loop(member_, a_.vectors(), a_.group * batch, std::max(kLoadsInFlight / batch, 1));
       add_vector(first, exists_);
       for (int i = 1; i < batch; ++i) {
         const Expr vector = first + a_.group * i;
@@ -164,19 +176,21 @@ class RowWriter {
     for (Register& total : totals) {
       if (a_.held == 0) total = instruction(Instruction::Code::kVariable, {identity});
     }
-    over_row([&](const Points& points) {
-      const Registers terms = code_.evaluate(reduction->inputs[0], points);
-      for (std::size_t i = 0; i < points.size(); ++i) {
-        const Register guard = points[i].guard == exists_ ? kAlways : points[i].guard;
-        const Register term = writer_.apply(MapOp::kSelect, {guard, terms[i], identity});
-        Register& total = totals[i % totals.size()];
-        if (a_.held == 0) {
-          instruction(Instruction::Code::kAssign, {total, writer_.apply(op, {total, term})});
-        } else {
-          total = i < totals.size() ? term : writer_.apply(op, {total, term});
-        }
-      }
-    });
+    over_row(
+        [&](const Points& points) {
+          const Registers terms = code_.evaluate(reduction->inputs[0], points);
+          for (std::size_t i = 0; i < points.size(); ++i) {
+            const Register guard = points[i].guard == exists_ ? kAlways : points[i].guard;
+            const Register term = writer_.apply(MapOp::kSelect, {guard, terms[i], identity});
+            Register& total = totals[i % totals.size()];
+            if (a_.held == 0) {
+              instruction(Instruction::Code::kAssign, {total, writer_.apply(op, {total, term})});
+            } else {
+              total = i < totals.size() ? term : writer_.apply(op, {total, term});
+            }
+          }
+        },
+        a_.batch);
     for (Register& total : totals) {
       if (a_.group != 1) total = instruction(Instruction::Code::kGroupReduce, {total}, op, slots_++);
     }
