@@ -106,9 +106,13 @@ class Placer {
   /// Whether its kernel would store each element alone, at the cost of a sector of L2. Padded rows and a copy take
   /// half as long. The kernel for a `prim::MatMul` rearranges such rows itself.
   bool is_better_copied(Value value, const Placement& to) const {
+    // A product may have one row. Only a vocabulary's weight then takes so long to read that a launch hardly counts.
+    constexpr std::int64_t kLeastVocabulary = 1024;
     const int kernel = roles_[value->id].kernel;
-    return kernel >= 0 && !to.padded && plan_.kernels[kernel].head->is<prim::PackedConv, prim::PackedMatMul>() &&
-           value.dim(-1) == plan_.kernels[kernel].head.dim(-1) && has_many_odd_rows(value);
+    if (kernel < 0 || to.padded || !has_many_odd_rows(value)) return false;
+    const Value head = plan_.kernels[kernel].head;
+    const bool is_vocabulary = head->is<prim::PackedMatMul>() && head.dim(-1).offset() >= kLeastVocabulary;
+    return (is_vocabulary || head->is<prim::PackedConv>()) && value.dim(-1) == head.dim(-1);
   }
 
   /// `value` must come to lie at `copy.to`: written there by its own kernel if it has one and `in_place`, or else

@@ -143,7 +143,7 @@ class Grower {
     if (is_special(head) && next->is<prim::View>()) return false;
     // So would a row kernel's. An element kernel transposes whole sectors.
     if (head->is<prim::Reduce>() && next.size() != head.size() && crosses_layouts(next)) return false;
-    // A sine's long, branching code needs more warps than a matrix kernel has to hide its latency.
+    // A sine's long, branching code needs more threads than a matrix kernel has to hide its latency.
     if (is_anchor(head) && is_trigonometric(next) && next.size().range().high > kFewResults) return false;
     // Rows that are cut up can no longer be padded, as when YOLO's 255 channels become 3 anchors.
     if (is_anchor(head) && next->is<prim::Reshape>() && has_many_odd_rows(next->inputs[0]) && next.rank() > 0 &&

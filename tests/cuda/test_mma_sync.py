@@ -140,6 +140,13 @@ def test_no_kernel_spills_registers(chip, precision, masked, tmp_path):
     assert spills == dict.fromkeys(spills, 0)
 
 
+@pytest.mark.parametrize(("chip", "dtype"), [(90, np.float16), (89, np.float32)])
+def test_a_gram_matrix_spills_no_registers(chip, dtype, tmp_path):
+    call = op("MatMul", op("Transpose", "x", perm=[0, 2, 1]), "x")
+    model, _ = model_of([call], {"x": (dtype, ["B", "L", 768])}, 20)
+    assert set(spilled_bytes(model, chip, "tf32", "Sm80Config", tmp_path).values()) == {0}
+
+
 def test_a_calibration_recovers_the_best_tiles_from_another_cards_weights():
     printed = subprocess.check_output([ROOT / "build/tests/calibration_fit"], text=True)
     before, after, unseen = map(float, printed.split())

@@ -128,7 +128,7 @@ def test_a_sine_stays_out_of_a_large_epilogue():
 
 
 def test_logits_of_an_odd_vocabulary_are_stored_in_vectors_and_then_copied(gpu):
-    call = op("MatMul", "x", noise(32, 131))
+    call = op("MatMul", "x", noise(32, 1027))
     inputs = {"x": (np.float32, ["M", 32])}
     assert [kernel["kind"] for kernel in kernels_of(call, inputs)] == ["matmul", "element"]
     assert len(kernels_of(call, {"x": (np.float32, [64, 32])})) == 1

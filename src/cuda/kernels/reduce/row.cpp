@@ -85,8 +85,13 @@ Arrangement arrange(const Kernel& kernel, int most_row_lanes, bool is_busy) {
       const Expr small = select(less_equal(most, 128), 8, select(less_equal(most, 2048), 32, a.group));
       a.group = select(less_equal(kManyRows, a.items()), small, a.group);
     }
-    // Whole columns are the work of few blocks, whose threads must each have many loads in flight.
-    if (!along_rows && !is_second_stage(reduce)) a.batch = a.item_lanes == 1 ? 16 : 8;
+    if (!along_rows && !is_second_stage(reduce)) {
+      // Whole columns may be the work of few blocks, whose threads must each have many loads in flight. Where there
+      // are columns enough, a smaller group leaves less of its last batch empty.
+      a.batch = a.item_lanes == 1 ? 16 : 8;
+      if (!a.items().has(Origin::kCount))
+        a.group = select(less_equal(kBusyThreads, a.items() * (4 * least)), min(a.group, 4 * least), a.group);
+    }
     return a;
   }
   const std::int64_t count = vectors.offset();

@@ -259,6 +259,7 @@ Loader print_loader(const Plan& plan, const Kernel& kernel, Signature& signature
                             name, loads, is_k_major, is_copied, uses_cp_async, needs_rounding, overflow, base),
       .cost = {.is_copied = is_copied,
                .uses_cp_async = uses_cp_async,
+               .is_mn_major = !is_k_major && takes_mn_major(operand),
                .registers_per_vector =
                    registers_per_vector(program, signature, is_copied && !uses_cp_async ? kVectorBytes : 0)}};
 }

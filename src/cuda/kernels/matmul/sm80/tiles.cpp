@@ -90,11 +90,14 @@ class TileFitter {
   const Card& card_;
 };
 
-std::vector<Sm80Tile> largest_tiles_for(std::int64_t n, const OperandTraits& operand, const Card& card) {
+std::vector<Sm80Tile> largest_tiles_for(std::int64_t n, const OperandTraits& operand, bool is_k_major,
+                                        const Card& card) {
   if (!operand.uses_tensor_cores()) return n <= 64 ? std::vector{k96x64} : std::vector{k96x128, k96x64};
   if (n <= 64) return {k192x64};
   if (n <= 128) return {k256x128};
-  if (n % k96x192.tile_n() == 0 && card.shared_bytes_per_block >= kLargeSharedBytes) return {k96x192, k192x192};
+  // These leave no registers for the addresses of MN-major fragments.
+  if (is_k_major && n % k96x192.tile_n() == 0 && card.shared_bytes_per_block >= kLargeSharedBytes)
+    return {k96x192, k192x192};
   return {k128x256};
 }
 
@@ -113,7 +116,7 @@ std::vector<Sm80Tile> tiles_for(std::int64_t n, const OperandTraits& operand, co
   offer(n <= 32 ? k128x32 : k64x64);
   if (n <= 32) return tiles;
   if (n > 64 && operand.uses_tensor_cores() && !offer(k128x128) && !offer(k96x128OfMmas)) offer(k128x128OfEightWarps);
-  std::ranges::for_each(largest_tiles_for(n, operand, card), offer);
+  std::ranges::for_each(largest_tiles_for(n, operand, !a.is_mn_major && !b.is_mn_major, card), offer);
   return tiles;
 }
 

@@ -16,6 +16,8 @@ struct LoaderCost {
   /// It lies in memory as shared memory needs it. Otherwise generated code computes it.
   bool is_copied = false;
   bool uses_cp_async = false;
+  /// See sm80_mn_major.cuh.
+  bool is_mn_major = false;
   /// Those that a thread keeps through the main loop, for each of its vectors of a stage.
   int registers_per_vector = 0;
 };
