@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from launches import traced
 from operator_cases import is_emulated, model_of, noise, op
 from support import assert_close, check, outputs_of_the_program
 
@@ -37,3 +38,16 @@ def test_a_softmax_along_an_open_extent(gpu, declared, axis, shapes):
         pytest.skip("row kernels are the same on every chip")
     model, _ = model_of([op("LogSoftmax", "x", axis=axis)], {"x": (np.float32, declared)}, 21)
     check(model, [{"x": noise(*shape)} for shape in shapes], gpu)
+
+
+@pytest.mark.parametrize("width", ["W", 1536])
+def test_few_columns_and_many_have_kernels_of_their_own(gpu, width, tmp_path):
+    """Loads in large batches serve a few long columns, but would double the time of many short ones."""
+    if is_emulated(gpu) and gpu != "cuda:0":
+        pytest.skip("row kernels are the same on every chip")
+    model, _ = model_of([op("Hardmax", "x", axis=1)], {"x": (np.float32, ["N", "L", width])}, 21)
+    for variant, shape in enumerate([(1, 150, 1536), (22, 3, 1536)]):
+        x = noise(*shape)
+        outputs, launches = traced(model, {"x": x}, gpu, "fp32", tmp_path)
+        assert [int(launch["variant"]) for launch in launches] == [variant]
+        assert_close(outputs, [(x == x.max(1, keepdims=True)).astype(np.float32)])

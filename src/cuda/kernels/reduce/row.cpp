@@ -26,6 +26,7 @@ constexpr std::int64_t kManyRows = 8192;
 constexpr std::int64_t kMaxThreads = 4096;
 /// The same on every card, so that kernels compiled ahead serve them all.
 constexpr std::int64_t kBusyThreads = 1 << 17;
+constexpr std::int64_t kAnyItems = std::numeric_limits<std::int64_t>::max();
 
 int power_of_two_above(std::int64_t count) {
   return static_cast<int>(std::bit_ceil<std::uint64_t>(std::clamp<std::int64_t>(count, 1, kMaxBlock)));
@@ -85,13 +86,9 @@ Arrangement arrange(const Kernel& kernel, int most_row_lanes, bool is_busy) {
       const Expr small = select(less_equal(most, 128), 8, select(less_equal(most, 2048), 32, a.group));
       a.group = select(less_equal(kManyRows, a.items()), small, a.group);
     }
-    if (!along_rows && !is_second_stage(reduce)) {
-      // Whole columns may be the work of few blocks, whose threads must each have many loads in flight. Where there
-      // are columns enough, a smaller group leaves less of its last batch empty.
-      a.batch = a.item_lanes == 1 ? 16 : 8;
-      if (!a.items().has(Origin::kCount))
-        a.group = select(less_equal(kBusyThreads, a.items() * (4 * least)), min(a.group, 4 * least), a.group);
-    }
+    // Few columns are the work of few blocks, whose threads must each have many loads in flight. Many columns would
+    // only pay for the empty part of the last batch.
+    if (!along_rows && !is_busy && !is_second_stage(reduce)) a.batch = a.item_lanes == 1 ? 16 : 8;
     return a;
   }
   const std::int64_t count = vectors.offset();
@@ -106,6 +103,12 @@ Arrangement arrange(const Kernel& kernel, int most_row_lanes, bool is_busy) {
   a.group = group;
   if (divide_up(count, group) * lanes <= kMaxHeldElements) a.held = divide_up(count, group);
   return a;
+}
+
+/// The most items that suit an arrangement for an idle GPU.
+std::int64_t most_idle_items(const Arrangement& idle) {
+  if (idle.held > 0) return kBusyThreads / idle.group.offset();
+  return idle.batch > 1 ? kBusyThreads * idle.inner / kMinBlock : kAnyItems;
 }
 
 class RowWriter {
@@ -228,13 +231,12 @@ class RowRoutine final : public GeneratedRoutine {
     inner_ = idle.inner;
     const bool is_counted = idle.items().has(Origin::kCount);
     const std::string support = is_counted ? print_extents(plan, kernel, signature, {idle.items()}) : "";
-    busy_items_ = idle.held > 0 && !kernel.is_setup && !is_counted ? kBusyThreads / idle.group.offset()
-                                                                   : std::numeric_limits<std::int64_t>::max();
+    busy_items_ = kernel.is_setup || is_counted ? kAnyItems : most_idle_items(idle);
     const Range items = idle.items().range();
     if (items.low <= busy_items_) add_variant(plan, kernel, idle, support, false);
     if (items.high > busy_items_)
       add_variant(plan, kernel, arrange(kernel, stores_only_halves(plan, kernel) ? 8 : 4, /*is_busy=*/true), support,
-                  true);
+                  /*loops=*/idle.held > 0);
   }
 
   bool prepare(Frame& frame, const Control& control, Launch& launch) const override {
