@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import subprocess
@@ -225,16 +226,17 @@ def test_python_exits_cleanly_after_it_stopped_the_real_nvrtc(tmp_path):
 
 @contextlib.contextmanager
 def gpu_stalled(seconds):
-    if EMULATED_CHIPS:
-        stall = ctypes.CDLL(os.environ["STEPPE_CUDA_DRIVER"]).stall_for_milliseconds
-        stall(int(1000 * seconds))
-        try:
-            yield
-        finally:
-            stall(0)
-    else:
-        # Steppe's streams follow the default one.
-        pytest.importorskip("torch").cuda._sleep(int(2e9 * seconds))
+    with contextlib.ExitStack() as stack:
+        # Freeing a session that an earlier test left in a cycle would wait until the stall is over.
+        gc.disable()
+        stack.callback(gc.enable)
+        if EMULATED_CHIPS:
+            stall = ctypes.CDLL(os.environ["STEPPE_CUDA_DRIVER"]).stall_for_milliseconds
+            stall(int(1000 * seconds))
+            stack.callback(stall, 0)
+        else:
+            # Steppe's streams follow the default one.
+            pytest.importorskip("torch").cuda._sleep(int(2e9 * seconds))
         yield
 
 
