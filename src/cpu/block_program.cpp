@@ -88,6 +88,7 @@ BlockProgram arrange(const Program& program, Signature signature) {
 
   const bool traps = switches::kTrapWraps.is_on();
   BlockProgram arranged;
+  arranged.steps.reserve(program.size());
   std::vector<Register> renamed(program.size());
   for (const Register old : order) {
     const Instruction& instruction = program[old];

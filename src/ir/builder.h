@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <memory_resource>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -222,7 +223,8 @@ class Builder {
   Graph& graph_;
   std::vector<std::int64_t> guards_;
   std::vector<int> sources_;
-  std::unordered_map<Digest, Value> twins_;
+  std::pmr::unsynchronized_pool_resource twin_pool_;
+  std::pmr::unordered_map<Digest, Value> twins_{&twin_pool_};
   std::vector<Digest> twin_log_;
   std::vector<Scope> scopes_;
   std::unordered_map<Site, Form> forms_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <memory_resource>
 #include <optional>
 #include <string>
 #include <variant>
@@ -125,7 +126,9 @@ struct Graph {
   Graph(const Graph&) = delete;
   Graph& operator=(const Graph&) = delete;
 
-  std::deque<Node> nodes;
+  /// Keeps the nodes side by side, so that a pass over a graph too large for the cache still reads memory in order.
+  std::pmr::unsynchronized_pool_resource pool;
+  std::pmr::deque<Node> nodes{&pool};
   Values inputs;
   Values outputs;
   std::vector<std::string> input_names;

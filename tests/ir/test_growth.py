@@ -19,8 +19,10 @@ def test_extents_and_buffers_do_not_pile_up(family, target):
     size = growth.PILES[family][1]
     small, large = growth.make_pile(family, size), growth.make_pile(family, 4 * size)
     # A neighbour's load slows either run by half, so both are repeated.
-    pairs = ([growth.measure_afresh(model, target) for model in (small, large)] for _ in range(8))
-    assert any(
-        seconds < 2 and longer < 6 * seconds and more < 6 * max(memory, 10)
-        for (seconds, memory), (longer, more) in pairs
-    )
+    tries = []
+    for _ in range(8):
+        (seconds, memory), (longer, more) = (growth.measure_afresh(model, target) for model in (small, large))
+        if seconds < 2 and longer < 6 * seconds and more < 6 * max(memory, 10):
+            return
+        tries.append(f"{seconds:.3f} to {longer:.3f} s, {memory:.0f} to {more:.0f} MiB")
+    pytest.fail(f"at four times the size: {'; '.join(tries)}")
