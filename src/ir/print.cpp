@@ -1,6 +1,7 @@
 // Expressions and graphs as text.
 #include <fmt/format.h>
 
+#include "base/dtype.h"
 #include "base/fail.h"
 #include "ir/graph.h"
 
@@ -13,8 +14,10 @@ constexpr int kMaxDepth = 8;
 
 class ExprPrinter {
  public:
-  std::string text(const Expr& expr, int depth) {
-    if (expr.is_constant()) return std::to_string(expr.offset());
+  /// A constant does not know its type, so its reader says whether it holds a float.
+  std::string text(const Expr& expr, int depth, bool holds_float = false) {
+    if (expr.is_constant())
+      return holds_float ? fmt::to_string(as_double(expr.offset())) : fmt::to_string(expr.offset());
     const ExprNode& node = *expr.node();
     if (node.kind == ExprNode::Kind::kSymbol) {
       --atoms_left_;
@@ -29,7 +32,8 @@ class ExprPrinter {
     }
     std::vector<std::string> operands;
     operands.reserve(node.operands.size());
-    for (const Expr& operand : node.operands) operands.push_back(text(operand, depth + 1));
+    const bool reads_floats = node.kind == ExprNode::Kind::kApply ? is_float(node.operand_type) : holds_float;
+    for (const Expr& operand : node.operands) operands.push_back(text(operand, depth + 1, reads_floats));
     return fmt::format("{}({})", function_name(node), fmt::join(operands, ","));
   }
 

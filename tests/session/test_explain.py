@@ -122,3 +122,21 @@ def test_a_product_that_misses_the_tensor_cores_is_marked(node, precision, is_ma
         assert sum(kernel["misses_tensor_cores"] for kernel in kernels) == expected
         text = run_program("explain", path, "--target", target, "--precision", precision).stdout
         assert text.count("no tensor cores") == expected
+
+
+@pytest.mark.parametrize(
+    ("scaled", "text"),
+    [
+        ("scaled = Mul(length, half)", "mul(cast(N),0.5)"),
+        ("long = Greater(length, most) scale = Where(long, half, most) scaled = Mul(length, scale)", ",0.5,224)"),
+    ],
+)
+def test_an_extent_shows_the_floats_that_it_is_computed_from(scaled, text):
+    model = model_from_text(
+        f"""g (float[N] x) => (float[?] y) <float half = {{0.5}}, float most = {{224}}, int64[1] start = {{0}}> {{
+            shape = Shape(x) length = Cast<to=1>(shape) {scaled}
+            end = Cast<to=7>(scaled) part = Slice(x, start, end) y = Tanh(part)
+        }}"""
+    )
+    (kernel,) = steppe.explain(model.SerializeToString(), target="cpu")["kernels"]
+    assert text in kernel["output"]
